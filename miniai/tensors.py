@@ -1,0 +1,176 @@
+"""Nested batches: walking them, moving them, counting them and converting them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+__all__ = ["from_numpy", "listify", "to_cpu", "to_device", "to_numpy"]
+
+def_device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+TARGET_KEYS = ("labels", "label", "target", "targets", "y")
+
+
+def map_leaves(f: Callable[[Any], Any], x: Any) -> Any:
+    """Rebuild a nest of tuples, lists and mappings, in its own types, with `f` applied to each leaf."""
+    if isinstance(x, (Tensor, PackedSequence)):
+        return f(x)
+    if isinstance(x, (tuple, list)):
+        items = [map_leaves(f, item) for item in x]
+        return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+    if isinstance(x, MutableMapping):
+        rebuilt = copy.copy(x)  # keeps what a constructor would lose, such as a defaultdict's factory
+        for key, value in x.items():
+            rebuilt[key] = map_leaves(f, value)
+        return rebuilt
+    if isinstance(x, Mapping):
+        return type(x)({key: map_leaves(f, value) for key, value in x.items()})  # type: ignore[call-arg]
+    return f(x)
+
+
+def map_tensors(f: Callable[[Tensor], Any], x: Any) -> Any:
+    """Rebuild a nest with `f` applied to each tensor, and to the data of each `PackedSequence`."""
+
+    def apply(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            return leaf._replace(data=f(leaf.data))
+        return f(leaf) if isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(apply, x)
+
+
+def leaves(x: Any) -> Iterator[Any]:
+    """The leaves of a nest, in order. A `PackedSequence` is one leaf."""
+    if isinstance(x, (Tensor, PackedSequence)) or not isinstance(x, (tuple, list, Mapping)):
+        yield x
+    else:
+        for item in x.values() if isinstance(x, Mapping) else x:
+            yield from leaves(item)
+
+
+def tensors_in(x: Any) -> Iterator[Tensor]:
+    """The tensors of a nest, in order."""
+    for leaf in leaves(x):
+        if isinstance(leaf, (Tensor, PackedSequence)):
+            yield leaf if isinstance(leaf, Tensor) else leaf.data
+
+
+def main_output(preds: Any) -> Any:
+    """The tensor that a model's output stands for: its `logits`, else its first tensor that is not a scalar."""
+    if isinstance(preds, Tensor):
+        return preds
+    logits = field(preds, "logits")
+    return logits if logits is not None else next((t for t in tensors_in(preds) if t.ndim), preds)
+
+
+def field(x: Any, name: str) -> Any:
+    """The key or attribute `name` of `x`, or None."""
+    return x.get(name) if isinstance(x, Mapping) else getattr(x, name, None)
+
+
+def to_device(x: Any, device: str | torch.device = def_device) -> Any:
+    """Move every tensor of a nest to `device`. The nest keeps its types, and other leaves pass through."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            # CUDA stages a copy from the host before returning, so not waiting is safe there, and only there.
+            return leaf.to(device, non_blocking=leaf.is_cpu and str(device).startswith("cuda"))
+        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf
+
+    return map_leaves(move, x)
+
+
+def widen(t: Tensor) -> Tensor:
+    """`t` as float32 if it is of a half type, else as it is."""
+    return t.float() if t.dtype in (torch.float16, torch.bfloat16) else t
+
+
+def to_cpu(x: Any) -> Any:
+    """Detach every tensor of a nest and move it to the CPU. Half types become float32."""
+    return to_device(map_tensors(lambda t: widen(t.detach()), x), "cpu")
+
+
+def from_numpy(x: Any) -> Any:
+    """Turn every numpy array of a nest into a tensor of its own. float64 becomes float32."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, (np.ndarray, np.number, np.bool_)):
+            return leaf
+        dtype = leaf.dtype.newbyteorder("=")
+        return torch.from_numpy(np.array(leaf, dtype=np.float32 if dtype == np.float64 else dtype, order="C"))
+
+    return map_leaves(convert, x)
+
+
+def to_numpy(x: Any) -> Any:
+    """Turn every tensor of a nest into a numpy array, from any device. Half types become float32."""
+    return map_leaves(lambda leaf: leaf.numpy() if isinstance(leaf, Tensor) else leaf, to_cpu(x))
+
+
+def listify(x: Any, like: Sized | int | None = None) -> list[Any]:
+    """`x` as a new list. None is empty; a string, mapping, tensor, array or module is one item.
+
+    With `like`, a sequence or a length, a single item is repeated to that length.
+    """
+    single = isinstance(x, (str, bytes, Mapping, Tensor, np.ndarray, nn.Module)) or not isinstance(x, Iterable)
+    items = [] if x is None else [x] if single else list(x)
+    if like is None:
+        return items
+    length = like if isinstance(like, int) else len(like)
+    if len(items) not in (1, length):
+        raise ValueError(f"Cannot match {len(items)} items to a length of {length}: give one item, or {length}.")
+    return items * length if len(items) == 1 else items
+
+
+def length_hint(loader: Any) -> int | None:
+    """The length that a loader claims, or None where it has none."""
+    try:
+        return len(loader)
+    except (TypeError, ValueError, NotImplementedError):
+        return None
+
+
+def split_batch(batch: Any, n_inp: int = 1) -> tuple[Any, Any]:
+    """A batch's inputs and its targets, each as a sequence.
+
+    A mapping's targets are the values under `TARGET_KEYS`; with no such key it is split by position.
+    """
+    if isinstance(batch, Mapping):
+        if targets := [batch[key] for key in TARGET_KEYS if key in batch]:
+            return [value for key, value in batch.items() if key not in TARGET_KEYS], targets
+        batch = list(batch.values())
+    elif isinstance(batch, PackedSequence) or not isinstance(batch, (tuple, list)):
+        batch = (batch,)
+    return batch[:n_inp], batch[n_inp:]
+
+
+def count_samples(batch: Any, n_inp: int = 1) -> int:
+    """The number of samples in a batch: the target's length, else the first input's, else 1."""
+    inputs, targets = split_batch(batch, n_inp)
+    for part in (*targets, *inputs):
+        if isinstance(part, Tensor) and part.ndim:
+            return part.shape[0]
+        for leaf in leaves(part):
+            if isinstance(leaf, PackedSequence):
+                return int(leaf.batch_sizes[0])
+            if isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim:
+                # A list of mappings holds one mapping per sample, as detection models take them.
+                return len(part) if isinstance(part, list) and isinstance(part[0], Mapping) else len(leaf)
+        if isinstance(part, (tuple, list)) and part:
+            return len(part)
+    return 1
+
+
+class ModelParameters(list[nn.Parameter]):
+    """What an `opt_func` receives: a list of the model's parameters that also knows its `model`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model.parameters())
+        self.model = model
