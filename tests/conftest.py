@@ -1,0 +1,19 @@
+import os
+
+import matplotlib
+import matplotlib.pyplot as plt
+import pytest
+import torch
+
+matplotlib.use("Agg")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # for child processes: tests run side by side
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_tidy():
+    from miniai.state import set_seed
+
+    set_seed(0)
+    yield
+    plt.close("all")
