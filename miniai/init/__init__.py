@@ -1,0 +1,21 @@
+"""Getting a model ready to train: starting weights, LSUV, an activation with a mean of zero, and input transforms."""
+
+from miniai.conv import conv
+from miniai.init.memory import clean_ipython_hist, clean_mem, clean_tb
+from miniai.init.transform import BatchTransformCB
+from miniai.init.weights import get_model, init_orthogonal, init_weights
+from miniai.layers import GeneralRelu
+from miniai.state import set_seed
+
+__all__ = [
+    "BatchTransformCB",
+    "GeneralRelu",
+    "clean_ipython_hist",
+    "clean_mem",
+    "clean_tb",
+    "conv",
+    "get_model",
+    "init_orthogonal",
+    "init_weights",
+    "set_seed",
+]
