@@ -1,0 +1,19 @@
+"""Looking inside a model while it trains: hooks, statistics, their plots, and a diagnosis."""
+
+from miniai.activations.callbacks import HooksCallback, HooksCB
+from miniai.activations.hooks import Hook, Hooks, SaveFeatures
+from miniai.activations.stats import ActivationStats, append_stats, get_hist, get_min
+from miniai.state import set_seed
+
+__all__ = [
+    "ActivationStats",
+    "Hook",
+    "Hooks",
+    "HooksCB",
+    "HooksCallback",
+    "SaveFeatures",
+    "append_stats",
+    "get_hist",
+    "get_min",
+    "set_seed",
+]

@@ -1,0 +1,90 @@
+"""What `ActivationStats` keeps about one place in a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from miniai.activations.hooks import Record
+from miniai.activations.measure import distribution, real, variation
+
+_FEATURES_LAST = (nn.Linear, nn.RNNBase, nn.Embedding, nn.LayerNorm, nn.MultiheadAttention)
+_STILL = 1e-5  # of the liveliest unit's variation: GELU and its kin never give exactly zero
+
+
+class Traits(NamedTuple):
+    """What is known of a module without running it."""
+
+    channels_first: bool  # whether its units lie along dimension 1, not the last
+    flat_beyond: tuple[float, float] | None  # a centre, and the distance from it where its output stops rising
+    wraps: bool  # whether it is made of other modules
+
+
+def _flat_beyond(module: nn.Module) -> tuple[float, float] | None:
+    if isinstance(module, (nn.Tanh, nn.Softsign)) or getattr(module, "mode", None) in ("LSTM", "GRU", "RNN_TANH"):
+        return 0.0, 0.97
+    if isinstance(module, (nn.Sigmoid, nn.Hardsigmoid)):
+        return 0.5, 0.485
+    if isinstance(module, nn.Hardtanh):  # ReLU6 is one, and its floor at 0 is no saturation
+        return 0.0, 0.97 * module.max_val
+    return (0.0, 0.97 * ceiling) if isinstance(ceiling := getattr(module, "maxv", None), (int, float)) else None
+
+
+def traits_of(model: nn.Module, modules: list[nn.Module]) -> Iterator[Traits]:
+    """The traits of each module. Its units lie where those of the last layer with weights, up to its end, do."""
+    layout, channels_first = {}, True
+
+    def visit(module: nn.Module) -> None:
+        nonlocal channels_first
+        if isinstance(module, (nn.modules.conv._ConvNd, *_FEATURES_LAST)):
+            channels_first = not isinstance(module, _FEATURES_LAST)
+        layout[id(module)] = channels_first
+
+    model.apply(visit)
+    for module in modules:
+        yield Traits(layout.get(id(module), True), _flat_beyond(module), any(True for _ in module.children()))
+
+
+def measure(output: Tensor, traits: Traits, exact: bool) -> tuple[Tensor, Tensor]:
+    """A row of statistics, with the columns of `measure.py`, and which units vary."""
+    x = real(output)
+    row, some = distribution(x, exact)
+    change = variation(x, traits.channels_first)
+    still = change <= change.max() * _STILL
+    if traits.flat_beyond is None:
+        saturated = row.new_zeros(())
+    else:
+        centre, distance = traits.flat_beyond
+        saturated = ((some - centre).abs_() > distance).float().mean()
+    return torch.cat([row, torch.stack([change.mean(), still.float().mean(), saturated])]), ~still
+
+
+class Layer(Record):
+    """The record of one call of a module in the forward pass. A module that runs three times has three."""
+
+    def __init__(self, name: str, wraps: bool) -> None:
+        super().__init__(name)
+        self.wraps = wraps
+        self.last_varied = torch.zeros(0)  # for each unit, the number of rows up to the last one in which it varied
+
+    def add(self, row: Tensor, varies: Tensor, step: int) -> None:
+        """Keep the result of `measure`."""
+        self.series.append(row, step)
+        if self.last_varied.shape != varies.shape:
+            self.last_varied = torch.full_like(varies, len(self.series) - 1, dtype=torch.int64)
+        self.last_varied = self.last_varied.to(varies.device).masked_fill(varies, len(self.series))
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that is kept."""
+        return {"name": self.name, "wraps": self.wraps, "varied": self.last_varied.cpu(), **self.series.state_dict()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Layer:
+        """The layer that gave `state`."""
+        layer = cls(state["name"], state["wraps"])
+        layer.last_varied = state["varied"]
+        layer.load_series(state)
+        return layer

@@ -1,0 +1,101 @@
+"""Reductions of an activation to a few numbers, on its device, with no wait and no branch on its values."""
+
+from __future__ import annotations
+
+import math
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from miniai.tensors import tensors_in, widen
+
+N_BINS, TOP = 40, 10.0
+SAMPLE = 16_384  # values behind a histogram
+CHUNK = 2**17  # values that fit a core's cache, with a working copy
+
+# The columns of a recorded row. `distribution` gives those up to HIST, and `ActivationStats` adds the rest.
+MEAN, STD, HIST = 0, 1, slice(2, 2 + N_BINS)
+SIGNAL, DEAD, SATURATED = range(HIST.stop, HIST.stop + 3)
+
+
+def first_tensor(output: Any) -> Tensor | None:
+    """The tensor that stands for a layer's output, if it has one with dense values."""
+    tensor = next(tensors_in(output), None)
+    return tensor if tensor is not None and tensor.layout == torch.strided and tensor.numel() else None
+
+
+def real(x: Tensor) -> Tensor:
+    """`x` outside autograd, as real floating-point numbers."""
+    x = x.detach()
+    return x if x.is_floating_point() else x.abs() if x.is_complex() else x.float()
+
+
+def flat(x: Tensor) -> Tensor:
+    """The values of `x` in the order of its memory: a view of any dense layout, channels_last included."""
+    return (x if x.is_contiguous() else x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))).reshape(-1)
+
+
+def sample(values: Tensor) -> Tensor:
+    """About `SAMPLE` of the flat `values`, evenly spaced. It draws no random numbers."""
+    n = len(values)
+    # A stride with no factor in common with any dimension visits every channel and position in turn.
+    stride = next(stride for stride in count(max(n // SAMPLE, 1)) if math.gcd(stride, n) == 1)
+    return widen(values[::stride]).contiguous()
+
+
+def moments(values: Tensor, some: Tensor) -> Tensor:
+    """The mean and the deviation of all the flat `values`, given a sample of them."""
+    n = len(values)
+    if not values.is_cpu:
+        return torch.stack(torch.std_mean(widen(values), correction=min(1, n - 1))[::-1]).float()
+    # On the CPU a sum and a dot product are many times faster than `std_mean`. Taken about a value near the mean
+    # they lose no digits, and taken in chunks they need no copy of the whole.
+    centre = some.mean(0, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+    scratch = some.new_empty(min(n, CHUNK))
+    sums = []
+    for chunk in values.split(CHUNK):
+        shifted = torch.sub(chunk, centre, out=scratch[: len(chunk)])
+        sums += [shifted.sum(), shifted.dot(shifted)]
+    total, squares = torch.stack(sums).view(-1, 2).sum(0, dtype=torch.float64)
+    offset = total / n
+    variance = (squares - total * offset).clamp(min=0) / max(n - 1, 1)
+    return torch.stack([centre[0] + offset, variance.sqrt()]).float()
+
+
+def histogram(values: Tensor) -> Tensor:
+    """Counts of magnitudes in `N_BINS` bins from 0 to `TOP`. The last also takes larger and non-finite values."""
+    magnitudes = values.abs().float().nan_to_num_(TOP).clamp_(max=TOP)
+    if not values.is_cpu:
+        return count_by_sorting(magnitudes)
+    # `histc` counts in float32, which stops at 2**24.
+    return torch.stack([part.histc(N_BINS, 0, TOP) for part in magnitudes.split(2**24)]).sum(0)
+
+
+def count_by_sorting(magnitudes: Tensor) -> Tensor:
+    """`histc` for accelerators, where that is refused in deterministic mode and `bincount` waits."""
+    edges = torch.arange(N_BINS + 1, device=magnitudes.device) * (TOP / N_BINS)
+    edges[-1:].fill_(math.inf)
+    return torch.searchsorted(magnitudes.sort().values, edges).diff().float()
+
+
+def distribution(x: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
+    """The mean, deviation and histogram of `x` as one row, and the sample of its values."""
+    values = flat(x)
+    some = sample(values)
+    counts = histogram(values) if exact else histogram(some) * (len(values) / len(some))
+    return torch.cat([moments(values, some), counts]), some
+
+
+def variation(x: Tensor, channels_first: bool) -> Tensor:
+    """How much each unit (a channel or a feature) changes from one example to another, over a part of the batch.
+
+    For normal values that is their deviation. It is NaN where there is only one example.
+    """
+    if x.ndim < 2:
+        x = x.reshape(-1, 1)
+    n_examples = max(2 * SAMPLE // x[0].numel(), 8)
+    examples = widen(x[:: max(len(x) // n_examples, 1)])
+    change = (examples[1:] - examples[:-1]).abs_().mean(0).movedim(0 if channels_first else -1, 0)
+    return change.reshape(len(change), -1).mean(1).float() * (math.sqrt(math.pi) / 2)

@@ -1,0 +1,158 @@
+"""Statistics of activations, batch by batch."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from miniai.activations.callbacks import HooksCallback, ModuleFilter, check_same_layers
+from miniai.activations.hooks import Hook, Record
+from miniai.activations.layer import Layer, measure, traits_of
+from miniai.activations.measure import HIST, MEAN, STD, distribution, first_tensor, flat, moments, real, sample
+from miniai.activations.series import Series
+from miniai.callback import Run
+from miniai.replay import graph_safe, hand_over
+from miniai.tensors import split_batch, tensors_in
+
+if TYPE_CHECKING:
+    from miniai.learner import Learner
+
+MAX_CALLS = 128  # of one module in a batch; a recurrent cell may run thousands of times
+FIRST_STEPS = 10  # always recorded: they show the initialisation, and most divergences
+
+
+def _keep_row(hook: Any, row: Tensor) -> None:
+    if isinstance(hook, Record):
+        hook.series.append(row, len(hook.series))
+        return
+    if not hasattr(hook, "stats"):  # a hook class of the user's own
+        hook.stats = ([], [], [])
+    for entries, column in zip(hook.stats, (MEAN, STD, HIST)):
+        entries.append(row[column].cpu())
+
+
+@graph_safe
+def append_stats(hook: Any, mod: nn.Module, inp: Any, outp: Any, exact: bool = False) -> None:
+    """A hook function that adds the output's mean, deviation and histogram to the three lists of `hook.stats`.
+
+    The histogram has 40 bins of magnitude from 0 to 10; the last also counts all that is larger or not finite.
+    Above 32,768 values it is estimated from a sample, unless `exact`. Of several outputs, the first tensor counts.
+    """
+    if (output := first_tensor(outp)) is not None:
+        hand_over(partial(_keep_row, hook), distribution(real(output), exact)[0])
+
+
+def get_hist(h: Any) -> Tensor:
+    """A hook's histograms as an image: log(1 + count), bins by steps."""
+    return torch.stack(h.stats[2], dim=1).float().log1p()
+
+
+def get_min(h: Any) -> Tensor:
+    """For each step, the share of a hook's values in the first bin: those of magnitude below 0.25."""
+    counts = torch.stack(h.stats[2]).float()
+    return counts[:, 0] / counts.sum(1)
+
+
+class ActivationStats(HooksCallback):
+    """Record statistics of the chosen modules' outputs on training batches, to plot and to `diagnose()`.
+
+    `mod_filter` and `mods` are as in `HooksCallback`. Iteration gives the layers in running order, each with a `name`
+    and with `stats` as from `append_stats`; a module that runs three times in a batch gives three.
+    `exact` counts every value in the histograms. `every=10` records the first ten batches and then each tenth,
+    which a CUDA graph cannot replay.
+    """
+
+    def __init__(
+        self, mod_filter: ModuleFilter = None, *, mods: Any = None, every: int = 1, exact: bool = False
+    ) -> None:
+        if not isinstance(every, int) or every < 1:
+            raise ValueError(f"ActivationStats(every={every!r}): give a whole number of batches, 1 or more.")
+        super().__init__(append_stats, mod_filter, mods=mods)
+        self.every, self.exact = every, exact
+        self._calls: Counter[Hook] | None = None  # counts each module's calls, while a recorded forward pass runs
+        self._latest: Any = None
+
+    def before_fit(self, learn: Learner) -> None:
+        modules = self._attach(learn.model, self._on_output if self.every == 1 else self._on_every_nth_output)
+        self._traits = dict(zip(self.hooks, traits_of(learn.model, modules)))
+        self._layers: dict[tuple[int, int], Layer] = {}
+        self._places = {hook: place for place, hook in enumerate(self.hooks)}
+        self.hooks = []
+        self._step = -1
+        self._losses, self._inputs = Series(), Series()
+
+    def before_batch(self, learn: Learner) -> None:
+        self._step += learn.training
+
+    @graph_safe
+    def around_forward(self, learn: Learner, run: Run) -> None:
+        if not learn.training:
+            run()
+            return
+        if self._step < FIRST_STEPS or self._step % self.every == 0:
+            self._calls = Counter()
+            self._measure_input(learn)
+        try:
+            run()
+        finally:  # so that other passes through the model, such as checkpointing's, are not taken for layers
+            self._calls = self._latest = None
+        if isinstance(learn.loss, Tensor):
+            hand_over(self._keep_loss, real(learn.loss).mean().reshape(1))
+
+    def _measure_input(self, learn: Learner) -> None:
+        inputs = tensors_in(split_batch(learn.batch, learn.n_inp)[0])
+        if (x := first_tensor([t for t in inputs if t.is_floating_point()])) is not None:
+            values = flat(x.detach())
+            hand_over(self._keep_input, moments(values, sample(values)))
+
+    @graph_safe
+    def _on_output(self, hook: Hook, module: nn.Module, inputs: Any, output: Any) -> None:
+        if self._calls is None or (x := first_tensor(output)) is None or self._calls[hook] == MAX_CALLS:
+            return
+        self._calls[hook] += 1
+        traits = self._traits[hook]
+        # A container mostly returns the very tensor that its last child did.
+        if not (traits.wraps and self._latest and self._latest[0]() is x and self._latest[1] == x._version):
+            self._latest = weakref.ref(x), x._version, measure(x, traits, self.exact)
+        hand_over(partial(self._keep_layer, hook, self._calls[hook]), *self._latest[2])
+
+    def _on_every_nth_output(self, *args: Any) -> None:
+        """Not `graph_safe`: a replay would repeat one batch's choice of whether to record."""
+        self._on_output(*args)
+
+    def _keep_layer(self, hook: Hook, call: int, row: Tensor, varies: Tensor) -> None:
+        key = self._places[hook], call
+        if key not in self._layers:
+            self._layers[key] = Layer(hook.name if call == 1 else f"{hook.name} #{call}", self._traits[hook].wraps)
+            self.hooks.append(self._layers[key])
+        self._layers[key].add(row, varies, self._step)
+
+    def _keep_input(self, row: Tensor) -> None:
+        self._inputs.append(row, self._step)
+
+    def _keep_loss(self, row: Tensor) -> None:
+        self._losses.append(row, self._step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that is recorded."""
+        return {
+            "names": [hook.name for hook in self._places],
+            "step": self._step,
+            "layers": [(key, layer.state_dict()) for key, layer in self._layers.items()],
+            "losses": self._losses.state_dict(),
+            "inputs": self._inputs.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Carry on from `state_dict()`."""
+        check_same_layers(self, state["names"], [hook.name for hook in self._places])
+        self._step = state["step"]
+        self._layers = {key: Layer.from_state(layer) for key, layer in state["layers"]}
+        self.hooks = list(self._layers.values())
+        self._losses.load_state_dict(state["losses"])
+        self._inputs.load_state_dict(state["inputs"])
