@@ -17,7 +17,7 @@ Run = Callable[[], Any]
 F = TypeVar("F", bound=Callable[..., Any])
 
 STEPS = ("predict", "get_loss", "backward", "step", "zero_grad")
-REGIONS = ("fit", "epoch", "batches", "batch", "compute", "forward", "backward", "update", "step")
+REGIONS = ("fit", "epoch", "batches", "batch", "compute", "forward", "backward", "update", "step", "save")
 EVENTS = (
     *(f"{when}_{what}" for what in ("fit", "epoch", "batch") for when in ("before", "after", "cleanup")),
     *("after_predict", "after_loss", "after_backward", "after_step"),
@@ -27,6 +27,10 @@ EVENTS = (
 
 class CancelFitException(Exception):
     """Raise in a callback to end the fit. `after_fit` is skipped; every cleanup runs."""
+
+
+class FitFinished(CancelFitException):
+    """Ends a fit that has reached its goal, so that it is not resumed."""
 
 
 class CancelEpochException(Exception):
@@ -52,6 +56,7 @@ class Callback:
 
     order: float = 0
     in_probes = True  # False keeps a callback that records, writes or schedules out of `lr_find` and its kin
+    optional_state = False  # True where `state_dict` is only a record, which a resumed run may add or drop
 
     def for_probe(self) -> Callback | None:
         """What runs in this callback's place during a probe."""
@@ -227,6 +232,10 @@ class World:
     def total(self, n_samples: int) -> int:
         """The size of the current batch over all processes, given its size on this one."""
         return n_samples
+
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is true on any process. All processes must call this at the same point."""
+        return flag
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's `value`, by rank. All processes must call this at the same point."""

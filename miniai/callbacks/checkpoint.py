@@ -1,0 +1,258 @@
+"""Saving a run as it goes, and continuing it exactly."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from miniai.callback import Callback, CancelFitException, FitFinished, Run, say
+from miniai.callbacks import snapshots
+from miniai.callbacks.files import move_aside
+from miniai.callbacks.meters import own_copy
+from miniai.callbacks.snapshots import Snapshot
+from miniai.state import loader_state, rng_state, set_loader_state, set_rng_state
+from miniai.tensors import length_hint
+
+if TYPE_CHECKING:
+    from miniai.learner import Learner
+
+
+class CheckpointCB(Callback):
+    """Keep `folder/checkpoint.pt` up to date: after each epoch, and also after `every` optimizer steps if given.
+
+    With `resume=True` the first fit continues from that file, bit for bit, or starts fresh where there is none.
+    `fit(n)` then means n epochs in all. Without it, a folder that holds a checkpoint is refused.
+    """
+
+    order = -1000  # outermost, so that it sees only moments at which every other callback is at rest
+    in_probes = False
+
+    def __init__(self, folder: str | PathLike[str], every: int | None = None, resume: bool = False) -> None:
+        if every is not None and every < 1:
+            raise ValueError(f"CheckpointCB(every={every}): give a number of optimizer steps of 1 or more, or None.")
+        self.path = Path(folder).expanduser() / snapshots.CHECKPOINT_NAME
+        self.every, self.resume = every, resume
+        self.stopped = False
+        self._stop_requested = False
+        self._learner: weakref.ref[Learner] | None = None  # whose run the file holds
+        self._n_fits = 0
+        self._saved: Snapshot | None = None  # a checkpoint that is being resumed
+
+    def request_stop(self) -> None:
+        """Save at the next clean step and end the fit, setting `stopped`. Safe to call from a signal handler."""
+        self._stop_requested = True
+
+    def before_fit(self, learn: Learner) -> None:
+        self.stopped, self._warned, self._in_pass, self._last_save = False, False, False, 0
+        self._settings = _settings(learn)
+        self._passes: dict[str, list[Snapshot]] = {"train": [], "valid": []}
+        self._saved = learn.world.gather(self._open(learn) if learn.world.is_main else None)[0]
+        self._n_fits += 1
+        if self._saved is None:
+            return
+        run = self._saved["run"]
+        _check_same_run(learn, self._saved, self._settings, self.path)
+        self._n_fits, self._last_save = run["fit"], run["n_steps"]
+        if run["finished"] or run["epoch"] >= learn.n_epochs:
+            learn.epochs, learn.epoch = range(0), max(run["epoch"] - 1, 0)
+            say(learn, f"The run in {self.path.parent} is already finished, after {run['epoch']} epochs: loaded it.")
+        else:
+            learn.epochs = range(run["epoch"], learn.n_epochs)
+            say(learn, f"Resuming from {self.path}: epoch {run['epoch']}, after {run['n_steps']} steps.")
+
+    def _open(self, learn: Learner) -> Snapshot | None:
+        """The checkpoint to resume, if any, having made sure that saving will destroy no other run."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if not self.path.exists() or (self._learner and self._learner() is learn):
+            return None
+        if self._learner:
+            say(learn, f"The checkpoint of the earlier learner is now {move_aside(self.path)}.")
+            self._n_fits = 0
+            return None
+        if not self.resume:
+            raise FileExistsError(
+                f"{self.path.parent} holds the checkpoint of another run. Pass resume=True, or choose another folder."
+            )
+        return snapshots.read(self.path)
+
+    def around_epoch(self, learn: Learner, run: Run) -> None:
+        if self._in_pass:  # a pass that a callback runs inside another is no place to resume at
+            return run()
+        if self._saved:
+            if not self._saved["run"]["training"] and learn.training:
+                return None
+            self._restore(learn, self._saved)
+            if self._saved["run"]["done"] is None:
+                self._saved = None
+        elif learn.training and learn.n_steps:
+            self._save(learn, learn.epoch)
+        self._in_pass, self._reading = True, False
+        try:
+            run()
+        except FitFinished:
+            self._save(learn, learn.epoch + 1, finished=True)
+            raise
+        finally:
+            self._in_pass = False
+
+    def around_batches(self, learn: Learner, run: Run) -> None:
+        if not self._reading:
+            self._reading, learn.batches = True, self._read(learn, learn.batches)
+        run()
+
+    def _read(self, learn: Learner, batches: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """Pass the batches on, saving between two of them where that is due."""
+        name, batches = "train" if learn.training else "valid", iter(batches)
+        loader, done = getattr(learn.dls, name), 0
+        if self._saved:
+            # Reading the pass again from its start is the one way to put any loader, and its workers, where they were.
+            done = self._saved["run"]["done"]
+            _rewind(loader, self._passes[name][-1])
+            deque(islice(batches, done), maxlen=0)
+            self._restore(learn, self._saved, loaders=False)  # again, as `before_epoch` has run since
+            self._saved = None
+        else:
+            earlier = self._passes[name] if _has_lasting_workers(learn, loader) else []
+            self._passes[name] = [*earlier, {"rng": rng_state(), "loader": loader_state(loader)}]
+        for item in batches:
+            yield item
+            done += 1
+            if not learn.accumulating:
+                stop = learn.world.any(self._stop_requested)
+                if stop or (self.every and learn.n_steps - self._last_save >= self.every):
+                    self._save(learn, learn.epoch, done)
+                if stop:
+                    self.stopped, self._stop_requested = True, False
+                    raise CancelFitException
+
+    def after_fit(self, learn: Learner) -> None:
+        if self._saved:
+            self._restore(learn, self._saved)
+        elif learn.n_steps:
+            self._save(learn, learn.epoch + 1)
+
+    def cleanup_fit(self, learn: Learner) -> None:
+        self._saved = None
+
+    def _save(self, learn: Learner, epoch: int, done: int | None = None, finished: bool = False) -> None:
+        """Save at the start of `epoch`, or after `done` batches of the pass that is running."""
+        self._last_save = learn.n_steps
+        if learn.world.any(not snapshots.is_finite(learn.model)):
+            if not self._warned:
+                say(learn, f"The weights are not finite after {learn.n_steps} steps, so they are not saved.")
+            self._warned = True
+            return
+        own = {"rng": rng_state(), "passes": self._passes}
+        own["loaders"] = {name: loader_state(getattr(learn.dls, name, None)) for name in self._passes}
+        run = {
+            "settings": self._settings,
+            "fit": self._n_fits,
+            "n_epochs": learn.n_epochs,
+            "epoch": epoch,
+            "training": learn.training or done is None,
+            "done": done,
+            "n_steps": learn.n_steps,
+            "finished": finished,
+            "ranks": learn.world.gather(own),
+            "gradients": {name: p.grad for name, p in learn.model.named_parameters() if p.grad is not None},
+        }
+
+        def write(snapshot: Snapshot) -> None:
+            stateful = _stateful(learn)
+            run["callbacks"] = {name: snapshots.portable(cb.state_dict()) for name, cb in stateful.items()}
+            run["required"] = _required(stateful)
+            if learn.world.is_main:
+                snapshots.write(snapshot | {"run": run}, self.path)
+
+        snapshots.take(learn, write)
+        self._learner = weakref.ref(learn)
+
+    def _restore(self, learn: Learner, saved: Snapshot, loaders: bool = True) -> None:
+        run, own = saved["run"], saved["run"]["ranks"][learn.world.rank]
+        before = own_copy(learn.model.state_dict()) if loaders else None
+        try:
+            snapshots.load_weights(learn.model, saved["model"], self.path)
+            if "optimizer" in saved:
+                snapshots.load_optimizer(learn.opt, saved["optimizer"]["state"])
+            for name, cb in _stateful(learn).items():
+                if name in run["callbacks"]:
+                    cb.load_state_dict(own_copy(run["callbacks"][name]))
+        except Exception:
+            if before is not None:
+                learn.model.load_state_dict(before)
+            raise
+        for name, parameter in learn.model.named_parameters():
+            gradient = run["gradients"].get(name)
+            parameter.grad = None if gradient is None else snapshots.laid_out_like(parameter, gradient)
+        learn.n_steps, self._learner = run["n_steps"], weakref.ref(learn)
+        if loaders:
+            self._restore_loaders(learn, run, own)
+        set_rng_state(own["rng"])
+
+    def _restore_loaders(self, learn: Learner, run: Snapshot, own: Snapshot) -> None:
+        self._passes = own["passes"]
+        running = None if run["done"] is None else "train" if run["training"] else "valid"
+        for name, passes in self._passes.items():
+            loader = getattr(learn.dls, name, None)
+            if learn.epochs and _has_lasting_workers(learn, loader):
+                # Their random state is out of reach and runs on from epoch to epoch, so they live those again.
+                for start in passes[:-1] if name == running else passes:
+                    _rewind(loader, start)
+                    deque(loader, maxlen=0)
+            set_loader_state(loader, own["loaders"][name])
+
+
+def _rewind(loader: Any, start: Snapshot) -> None:
+    set_rng_state(start["rng"])
+    set_loader_state(loader, start["loader"])
+
+
+def _has_lasting_workers(learn: Learner, loader: Any) -> bool:
+    return learn.world.size == 1 and getattr(loader, "persistent_workers", False)
+
+
+def _stateful(learn: Learner) -> dict[str, Any]:
+    """The callbacks that have state, named by class: a second of one class is `Name 2`."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for cb in learn.cbs:
+        if hasattr(cb, "state_dict") and hasattr(cb, "load_state_dict"):
+            seen[name := type(cb).__name__] += 1
+            named[name if seen[name] == 1 else f"{name} {seen[name]}"] = cb
+    return named
+
+
+def _required(stateful: dict[str, Any]) -> list[str]:
+    return sorted(name for name, cb in stateful.items() if not getattr(cb, "optional_state", False))
+
+
+def _settings(learn: Learner) -> dict[str, Any]:
+    """What must not change between a run and its continuation, by the name that an error gives it."""
+    return {
+        "learning rate": [float(group["lr"]) for group in getattr(learn.opt, "param_groups", ()) if "lr" in group],
+        "optimizer": type(learn.opt).__name__,
+        "number of training batches": length_hint(getattr(learn.dls, "train", None)),
+        "number of processes": learn.world.size,
+    }
+
+
+def _check_same_run(learn: Learner, saved: Snapshot, settings: dict[str, Any], path: Path) -> None:
+    if "run" not in saved:
+        raise ValueError(f"{path} holds weights but no run to resume. Use learn.load() and another folder.")
+    run = saved["run"]
+    snapshots.check_weights(learn.model, saved["model"], path)
+    then = run["settings"] | {"set of callbacks with state": run["required"]}
+    now = settings | {"set of callbacks with state": _required(_stateful(learn))}
+    if run["fit"] > 1:  # a program that fits twice must not take its second fit's checkpoint for its first's
+        then[f"number of epochs (it is of the run's fit no. {run['fit']})"] = run["n_epochs"]
+    for name, value in then.items():
+        if (current := now.get(name, learn.n_epochs)) != value:
+            raise ValueError(
+                f"Cannot resume {path}: the {name} was {value} and is now {current}. "
+                "Restore it, or start a new run from these weights with learn.load() and another folder."
+            )

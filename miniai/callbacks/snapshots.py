@@ -1,0 +1,173 @@
+"""The file format of saved models and checkpoints."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterable
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from miniai.callbacks.files import write_atomically
+from miniai.state import mark_trained
+from miniai.tensors import map_leaves
+
+if TYPE_CHECKING:
+    from miniai.learner import Learner
+
+FORMAT_VERSION = 1
+CHECKPOINT_NAME = "checkpoint.pt"
+Snapshot = dict[str, Any]
+
+# Which kernels an optimizer uses depends on where it runs now, not on where it was saved.
+_KERNEL_CHOICES = ("fused", "foreach", "capturable")
+
+
+def take(learn: Learner, use: Callable[[Snapshot], object], optimizer: bool = True) -> None:
+    """Call `use` with the learner's weights as they are scored (averaged, under `EMACB`), and its optimizer's state."""
+
+    def collect() -> None:
+        snapshot = {"miniai_format": FORMAT_VERSION, "model": learn.model.state_dict()}
+        if optimizer and hasattr(learn.opt, "state_dict"):
+            snapshot["optimizer"] = {"type": type(learn.opt).__name__, "state": portable(learn.opt.state_dict())}
+        use(snapshot)
+
+    learn.around("save", collect)
+
+
+def portable(state: Any) -> Any:
+    """`state` with numpy's numbers as Python's, which load safely."""
+    return map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, state)
+
+
+def write(snapshot: Snapshot, path: Path) -> None:
+    """Write a snapshot atomically, unless it would not load with `weights_only=True`."""
+
+    def fill(file: BinaryIO) -> None:
+        if unsafe := _save_and_scan(snapshot, file):
+            parts = {**snapshot.get("run", {}).get("callbacks", {}), **snapshot}
+            owner = next(name for name, part in parts.items() if _save_and_scan(part, io.BytesIO()))
+            raise TypeError(
+                f"The state of {owner} holds {', '.join(unsafe)}, which a checkpoint could not load safely. "
+                "Have its `state_dict` return only tensors, numbers, strings, lists and dicts."
+            )
+
+    try:
+        write_atomically(path, fill)
+    except RuntimeError as error:  # torch reports a failed write as its own error, with the real one as context
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def _save_and_scan(state: Any, file: BinaryIO) -> list[str]:
+    torch.save(state, file)
+    file.seek(0)
+    return torch.serialization.get_unsafe_globals_in_checkpoint(file)
+
+
+def read(path: Path) -> Snapshot:
+    """Read a snapshot onto the CPU. No code in the file is run."""
+    with path.open("rb") as file:
+        try:
+            snapshot = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise ValueError(f"{path} is truncated, damaged or not a miniai file. Use another copy of it.") from error
+    if not isinstance(snapshot, dict) or "miniai_format" not in snapshot:
+        raise ValueError(
+            f"{path} was not saved by miniai. For a plain state_dict, use model.load_state_dict(torch.load(path))."
+        )
+    if snapshot["miniai_format"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format {snapshot['miniai_format']}, which is newer than the {FORMAT_VERSION} that this "
+            "miniai reads. Upgrade miniai."
+        )
+    return snapshot
+
+
+def check_weights(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
+    """Refuse the weights of another model."""
+    own = model.state_dict()
+    faults = [f"it lacks {name}" for name in own if name not in weights]
+    faults += [f"it has an extra {name}" for name in weights if name not in own]
+    faults += [
+        f"its {name} has shape {tuple(weights[name].shape)}, not {tuple(t.shape)}"
+        for name, t in own.items()
+        if name in weights and isinstance(t, Tensor) and not nn.parameter.is_lazy(t) and t.shape != weights[name].shape
+    ]
+    if faults:
+        more = f", and {len(faults) - 3} more differences" if len(faults) > 3 else ""
+        raise ValueError(f"{path} is of another model: {'; '.join(faults[:3])}{more}. Build the model as it was saved.")
+
+
+def load_weights(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
+    """Load all of `weights`, or nothing."""
+    check_weights(model, weights, path)
+    model.load_state_dict(weights)
+    mark_trained(model)
+
+
+def load_optimizer(opt: Any, state: dict[str, Any]) -> None:
+    """Load an optimizer's state, for the device and memory format that its parameters have now."""
+    if not isinstance(opt, torch.optim.Optimizer):
+        return opt.load_state_dict(state)
+    groups = [
+        saved | {key: own[key] for key in _KERNEL_CHOICES if key in own}
+        for saved, own in zip(state["param_groups"], opt.param_groups)
+    ]
+    opt.load_state_dict(state | {"param_groups": groups})
+    for parameter, values in opt.state.items():
+        for name, value in values.items():
+            if isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape:
+                values[name] = laid_out_like(parameter, value)
+
+
+def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    """A copy of `value` with the device and strides of `parameter`."""
+    if value.layout != torch.strided:
+        return value.to(parameter.device)
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def fits_optimizer(opt: Any, saved: dict[str, Any] | None) -> bool:
+    """Whether a saved optimizer is of the same kind as `opt`, with the same groups."""
+
+    def sizes(groups: Iterable[dict[str, Any]]) -> list[int]:
+        return [len(group["params"]) for group in groups]
+
+    if saved is None or saved["type"] != type(opt).__name__:
+        return False
+    return not isinstance(opt, torch.optim.Optimizer) or sizes(opt.param_groups) == sizes(
+        saved["state"]["param_groups"]
+    )
+
+
+def is_finite(model: nn.Module) -> bool:
+    """Whether no weight is infinite or NaN. A buffer may be infinite, as masks are."""
+    faults = [~p.isfinite().all() for p in model.parameters()] + [b.isnan().any() for b in model.buffers()]
+    return not faults or not torch.stack([fault.to(faults[0].device) for fault in faults]).any()
+
+
+def save(learn: Learner, path: str | PathLike[str]) -> None:
+    """What `learn.save` does."""
+    file = Path(path).expanduser()
+    if file.is_dir():
+        raise IsADirectoryError(f"{file} is a folder. Give the name of a file, such as {file / 'model.pt'}.")
+    if file.exists() and not is_finite(learn.model):
+        raise ValueError(f"The model's weights are not finite, so {file} is kept. Save them under another name.")
+    if learn.world.is_main:
+        take(learn, lambda snapshot: write(snapshot, file))
+
+
+def load(learn: Learner, path: str | PathLike[str]) -> None:
+    """What `learn.load` does."""
+    file = Path(path).expanduser()
+    file = file / CHECKPOINT_NAME if file.is_dir() else file
+    snapshot = read(file)
+    load_weights(learn.model, snapshot["model"], file)
+    if fits_optimizer(learn.opt, snapshot.get("optimizer")):
+        load_optimizer(learn.opt, snapshot["optimizer"]["state"])
