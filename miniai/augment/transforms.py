@@ -128,12 +128,19 @@ def _check_patches(owner: str, pct: float, max_num: int) -> None:
 
 def _overwrite_patches(x: Tensor, pct: float, max_num: int, content: Callable[[Tensor], Tensor]) -> None:
     """Write `content(windows)`, a patch for each sample, to between 0 and `max_num` places in each."""
-    windows = _windows(x, *(max(int(pct * side), 1) for side in x.shape[2:]))
+    height, width = (max(int(pct * side), 1) for side in x.shape[2:])
+    windows = _windows(x, height, width)
     counts = torch.randint(max_num + 1, (len(x), 1, 1, 1), device=x.device)
     # One patch a round: a single write of overlapping patches would not be repeatable on a GPU.
     for done in range(max_num if pct else 0):
         places = _random_places(windows)
-        windows[places] = torch.where(counts > done, content(windows), windows[places])
+        patches = torch.where(counts > done, content(windows), windows[places])
+        if x.requires_grad:  # autograd gets a write to overlapping windows wrong, so name each pixel
+            sample, top, left = (index[:, None, None] for index in places)
+            rows, columns = torch.arange(height, device=x.device)[:, None], torch.arange(width, device=x.device)
+            x[sample, :, top + rows, left + columns] = patches.permute(0, 2, 3, 1)
+        else:
+            windows[places] = patches
 
 
 def rand_erase(x: Tensor, pct: float = 0.2, max_num: int = 4) -> Tensor:
@@ -144,8 +151,7 @@ def rand_erase(x: Tensor, pct: float = 0.2, max_num: int = 4) -> Tensor:
     _check_patches("rand_erase", pct, max_num)
     batch = _as_batch("rand_erase", x)
     values = batch.detach().to(torch.promote_types(x.dtype, torch.float32))
-    mean, low, high = values.mean(), values.amin(), values.amax()
-    std = (values - mean).square_().mean().sqrt()  # several times faster than `std` on a CPU
+    mean, std, (low, high) = values.mean(), values.std(correction=0), values.aminmax()
 
     def noise(windows: Tensor) -> Tensor:
         normal = torch.randn(len(batch), *windows.shape[3:], dtype=values.dtype, device=x.device)

@@ -54,6 +54,8 @@ def test_gradients_pass_through(make):
     torch.manual_seed(1)
     y = make()(x)
     (y.square().sum() / 2).backward()
+    torch.manual_seed(1)
+    assert torch.equal(y, make()(x.detach()))
     # Each output pixel is a copy of one input pixel, or a constant.
     uses = (x.detach().view(5, -1, 1) == y.detach().view(5, 1, -1)).sum(2).view_as(x)
     if make is RandErase:  # noise clamped to the range equals the extreme pixels
