@@ -1,0 +1,115 @@
+"""Finding, and if need be downloading, Fashion-MNIST."""
+
+from __future__ import annotations
+
+import os
+import queue
+import socket
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from miniai.datasets.idx import Split, find_idx_files, read_splits
+from miniai.datasets.pixels import image_table
+
+if TYPE_CHECKING:
+    from datasets import DatasetDict
+
+FASHION_CLASSES = (
+    "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
+)  # fmt: skip
+SAMPLE_FOLDER = Path(__file__).parent / "sample"
+DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
+STALL_SECONDS = 60
+
+
+class DataUnavailableError(OSError):
+    """Fashion-MNIST is not on this machine, and could not be downloaded."""
+
+
+def fashion_mnist(root: str | Path | None = None, sample: bool = False, timeout: float = 10.0) -> DatasetDict:
+    """Fashion-MNIST, with the splits `train` and `test` and the columns `image` and `label`.
+
+    It is read from the IDX folder `root`, else from Debian's `dataset-fashion-mnist`, else from the user's cache,
+    where it is downloaded once. If the mirror does not answer in `timeout` seconds, it raises `DataUnavailableError`.
+    `sample=True` gives the 5,000 + 1,000 images that come with miniai.
+    """
+    return split_tables(*fashion_mnist_arrays(root, sample, timeout), FASHION_CLASSES)
+
+
+def fashion_mnist_arrays(
+    root: str | Path | None = None, sample: bool = False, timeout: float = 10.0
+) -> tuple[Split, Split]:
+    """`fashion_mnist` as training and test `(images, labels)` arrays, which saves the slow import of `datasets`."""
+    if sample and root is not None:
+        raise ValueError("`root` and `sample=True` name two sources of Fashion-MNIST. Give one.")
+    if root is not None:
+        folder = Path(root).expanduser()
+        if (folder / "FashionMNIST").is_dir():  # torchvision's root, which may hold other data sets too
+            folder /= "FashionMNIST"
+    elif sample:
+        folder = SAMPLE_FOLDER
+    elif find_idx_files(DEBIAN_FOLDER):
+        folder = DEBIAN_FOLDER
+    else:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "miniai" / "fashion-mnist"
+        if len(find_idx_files(folder, depth=0)) < 4:
+            _download(folder, timeout)
+    return read_splits(find_idx_files(folder, depth=1), folder)
+
+
+def split_tables(train: Split, test: Split, class_names: Sequence[str]) -> DatasetDict:
+    """Two splits of `(images, labels)` arrays as the tables `train` and `test`."""
+    from datasets import DatasetDict
+
+    return DatasetDict(train=image_table(*train, class_names), test=image_table(*test, class_names))
+
+
+def _download(folder: Path, timeout: float) -> None:
+    from http.client import HTTPException
+
+    from torchvision.datasets import FashionMNIST
+    from torchvision.datasets.utils import download_url
+
+    mirror, usual_timeout = FashionMNIST.mirrors[0], socket.getdefaulttimeout()
+    try:
+        _reach(mirror + FashionMNIST.resources[0][0], timeout)
+        folder.mkdir(parents=True, exist_ok=True)
+        socket.setdefaulttimeout(STALL_SECONDS)  # torchvision takes no timeout, and would wait for ever
+        with tempfile.TemporaryDirectory(dir=folder) as unfinished:  # so the cache holds only checked files
+            for name, md5 in FashionMNIST.resources:
+                download_url(mirror + name, unfinished, name, md5)
+                Path(unfinished, name).replace(folder / name)
+    except (OSError, RuntimeError, HTTPException) as error:
+        raise DataUnavailableError(
+            f"Fashion-MNIST is not on this machine, and the download from {mirror} failed: {error}. "
+            "Install Debian's dataset-fashion-mnist, give the folder of its IDX files, or use the shipped sample."
+        ) from error
+    finally:
+        socket.setdefaulttimeout(usual_timeout)
+
+
+def _reach(url: str, timeout: float) -> None:
+    """Wait for `url` to answer. In a thread, as a socket's timeout covers neither name lookup nor all addresses."""
+    from urllib.error import HTTPError
+    from urllib.request import urlopen
+
+    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            urlopen(url, timeout=timeout).close()
+            outcome.put(None)
+        except Exception as error:
+            if isinstance(error, HTTPError):
+                error.close()
+            outcome.put(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        if error := outcome.get(timeout=timeout):
+            raise error
+    except queue.Empty:
+        raise TimeoutError(f"no answer in {timeout:g} s") from None

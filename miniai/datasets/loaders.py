@@ -1,0 +1,126 @@
+"""The pair of loaders that a Learner takes, and the choice between resident and streamed data."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from miniai.datasets.cache import cached_rows
+from miniai.datasets.collate import UnevenError
+from miniai.datasets.columns import class_names, pick_splits
+from miniai.datasets.order import check_batch_size
+from miniai.datasets.resident import ResidentLoader, TensorRows, tensor_rows
+from miniai.datasets.stream import IterableLoader, StreamLoader, as_it_is
+from miniai.datasets.tables import Layout, TableBatches
+from miniai.tensors import listify
+
+MEMORY_BUDGET = 4 * 2**30
+
+
+class DataLoaders:
+    """A training and a validation loader: any iterables of batches. `class_names` names the targets, where known."""
+
+    def __init__(self, train: Any, valid: Any = None, class_names: Sequence[str] | None = None) -> None:
+        self.train, self.valid = train, valid
+        self.class_names = None if class_names is None else list(class_names)
+
+    @classmethod
+    def from_tensors(
+        cls,
+        train: Sequence[Any],
+        valid: Sequence[Any] | None,
+        batch_size: int,
+        device: str | torch.device | None = None,
+        *,
+        class_names: Sequence[str] | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> DataLoaders:
+        """Resident loaders over tuples of tensors or arrays, which move to `device` once or stay where they are.
+
+        Training is shuffled, and validation uses twice the batch size. A uint8 first item of 3 or 4 dimensions holds
+        images, which come out as floats (N, C, H, W) from 0 to 1. Later uint8 items come out as int64, and float64
+        becomes float32. Nothing else is changed.
+        """
+        options = {"shuffle": shuffle, "drop_last": drop_last, "generator": generator}
+        train_dl = ResidentLoader(tensor_rows(train, "train"), batch_size, True, device, options)
+        if valid is None:
+            return cls(train_dl, None, class_names)
+        valid_dl = ResidentLoader(tensor_rows(valid, "valid"), 2 * batch_size, False, device, options)
+        return cls(train_dl, valid_dl, class_names)
+
+    @classmethod
+    def from_dd(
+        cls,
+        dd: Any,
+        batch_size: int,
+        as_tuple: bool = True,
+        *,
+        cache: bool | None = None,
+        device: str | torch.device | None = None,
+        train: str | None = None,
+        valid: str | None = None,
+        columns: Sequence[str] | None = None,
+        max_bytes: int = MEMORY_BUDGET,
+        **loader_kw: Any,
+    ) -> DataLoaders:
+        """Loaders over the splits `train` and `valid` of a `DatasetDict`. Validation uses twice the batch size.
+
+        A table with no transform becomes resident on `device`, with images as floats (N, C, H, W) from 0 to 1. One
+        with a transform is decoded once and transformed on every batch; with `cache=True` it is transformed once and
+        becomes resident. A split streams if it is iterable, uneven or over `max_bytes`, or with `cache=False`.
+
+        A batch is a tuple of `columns`, by default the inputs and then the target, or a dict with `as_tuple=False`.
+        `loader_kw` are the options of torch's DataLoader; `shuffle`, `drop_last` and samplers apply to training only.
+        """
+        check_batch_size(batch_size)
+        if unknown := sorted(loader_kw.keys() - inspect.signature(DataLoader).parameters.keys()):
+            raise TypeError(f"from_dd got {unknown}, which neither it nor torch's DataLoader takes.")
+        if cache and loader_kw.get("collate_fn"):
+            raise ValueError("cache=True makes batches without a `collate_fn`. Leave out one of the two.")
+        train, valid = pick_splits(dd, train, valid)
+        layout = Layout.of(dd[train], listify(columns) or None, as_tuple, loader_kw.pop("collate_fn", None))
+
+        def loader(split: str, size: int, training: bool) -> Any:
+            if not hasattr(dd[split], "__len__"):
+                return IterableLoader(dd[split], size, training, device, loader_kw | {"collate_fn": layout.collate})
+            if not len(dd[split]):
+                raise ValueError(f"The split {split!r} has no rows. Check the filter or selection that made it.")
+            source = TableBatches(dd[split], layout)
+            rows = None if cache is False else _prepare(source, cache, size, max_bytes)
+            if rows is not None:
+                return ResidentLoader(rows, size, training, device, loader_kw)
+            return StreamLoader(source, size, training, device, loader_kw | {"collate_fn": as_it_is})
+
+        valid_dl = None if valid is None else loader(valid, 2 * batch_size, False)
+        return cls(loader(train, batch_size, True), valid_dl, class_names(layout.features, layout.columns))
+
+
+def _prepare(source: TableBatches, cache: bool | None, batch_size: int, max_bytes: int) -> TensorRows | None:
+    """Do once whatever can be done once. Returns the rows if they can be resident."""
+    if (source.is_plain or source.transform) and source.decoded_bytes() <= max_bytes:
+        with suppress(UnevenError):
+            if source.is_plain:
+                return source.layout.rows(source.arrow(slice(None)))
+            source.decode_once()
+    return cached_rows(source, batch_size, max_bytes) if cache and not source.is_plain else None
+
+
+def get_dls(train_ds: Any, valid_ds: Any, bs: int, **kw: Any) -> tuple[Any, Any]:
+    """A shuffled training loader, and a validation loader of twice the batch size, over any two torch data sets.
+
+    `kw` are the options of torch's DataLoader; `shuffle`, `drop_last` and samplers apply to training only.
+    """
+    options = kw | {"collate_fn": kw.get("collate_fn") or default_collate}
+
+    def loader(dataset: Any, size: int, training: bool) -> Any:
+        kind = IterableLoader if isinstance(dataset, IterableDataset) else StreamLoader
+        return None if dataset is None else kind(dataset, size, training, None, options)
+
+    return loader(train_ds, bs, True), loader(valid_ds, 2 * bs, False)
