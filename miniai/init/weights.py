@@ -27,7 +27,7 @@ def read_weight(layer: nn.Module) -> Tensor:
 def write_weight(layer: nn.Module, values: Tensor) -> None:
     """Give a layer the weight `values`, in place and through either kind of weight norm."""
     if parametrize.is_parametrized(layer, "weight"):
-        layer.weight = values.to(read_weight(layer))
+        layer.weight = torch.empty_like(read_weight(layer)).copy_(values)
     elif (norm := _hooked_weight_norm(layer)) is not None:
         direction, length = layer.get_parameter("weight_v"), layer.get_parameter("weight_g")
         direction.copy_(values)

@@ -1,0 +1,190 @@
+"""LSUV, layer-sequential unit-variance initialisation: as a callback and as a function."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, overload
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from miniai.callback import Callback, Run, say
+from miniai.callbacks.train import TrainCB
+from miniai.init.scaling import LSUV, LayerReport, Moments, Report, adjust, moments, rehearsal, weights_of
+from miniai.tensors import from_numpy, map_tensors, to_cpu, to_device
+
+if TYPE_CHECKING:
+    from miniai.learner import Learner
+
+ONE_LAYER_TOLERANCE = 1e-3
+ONE_LAYER_ROUNDS = 100
+
+
+class LSUVCB(Callback):
+    """Initialise the convolutions and linear layers from the first training batch, before it is trained on.
+
+    In running order, each gets orthogonal weights (unless `do_orthonorm` is off), and is scaled and shifted until its
+    output has mean 0 and deviation `needed_std`, within `std_tol`, in at most `max_attempts`.
+    `report` says what happened to each layer.
+
+    Frozen layers are skipped, and so are those that a Learner has trained or loaded, unless `force`. Weights loaded by
+    other means look new: freeze them.
+    """
+
+    order = -300  # outside mixing, precision and CUDA graphs
+    optional_state = True
+
+    def __init__(
+        self,
+        needed_std: float = 1.0,
+        std_tol: float = 0.1,
+        max_attempts: int = 10,
+        do_orthonorm: bool = True,
+        force: bool = False,
+    ) -> None:
+        self.settings, self.force = LSUV(needed_std, std_tol, max_attempts, do_orthonorm), force
+        self.report = Report()
+        self._pending = False
+
+    def before_fit(self, learn: Learner) -> None:
+        self._pending = True
+
+    def around_compute(self, learn: Learner, run: Run) -> None:
+        if self._pending and learn.training:
+            self._pending = False
+            if not learn.n_steps:  # else this fit was resumed
+                self._initialise(learn)
+        run()
+
+    def _initialise(self, learn: Learner) -> None:
+        self.report = self.settings.run(learn.model, partial(_predict, learn), keep_trained=not self.force)
+        if learn.world.size > 1:
+            self._follow_main(learn)
+        if not self.report:
+            say(learn, "LSUV found no convolution or linear layer in the model, and changed nothing.")
+        for complaint in (*self.report.complaints("skipped"), *self.report.complaints("missed")):
+            say(learn, complaint)
+
+    def _follow_main(self, learn: Learner) -> None:
+        """Each process saw another batch, but all must train the same weights."""
+        parameters = [p.detach() for p in learn.model.parameters()]
+        values, self.report = learn.world.gather((to_cpu(parameters), self.report) if learn.world.is_main else None)[0]
+        for parameter, value in zip(parameters, values):
+            parameter.copy_(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pending": self._pending, "report": [asdict(row) for row in self.report]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pending, self.report = state["pending"], Report(LayerReport(**row) for row in state["report"])
+
+
+def _predict(learn: Learner) -> None:
+    """Run the model on a copy of the batch, which the step or the model may change."""
+    batch, learn.batch = learn.batch, map_tensors(Tensor.clone, learn.batch)
+    try:
+        learn.predict()
+    finally:
+        learn.batch = batch
+
+
+@overload
+def lsuv_init(model: nn.Module, m: nn.Module, m_in: nn.Module, xb: Any) -> nn.Module: ...
+@overload
+def lsuv_init(
+    model: nn.Module,
+    data: Any,
+    needed_std: float = ...,
+    std_tol: float = ...,
+    max_attempts: int = ...,
+    do_orthonorm: bool = ...,
+    device: str | torch.device | None = ...,
+    n_inp: int = ...,
+) -> nn.Module: ...
+def lsuv_init(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """Initialise a model from data, and return it. Warns where a target is missed. There are two forms.
+
+    `lsuv_init(model, data, needed_std=1.0, std_tol=0.1, max_attempts=10, do_orthonorm=True, device=None, n_inp=1)`
+    does what `LSUVCB(force=True)` does, on a batch or a loader's first batch. `device` moves the model first.
+
+    `lsuv_init(model, m, m_in, xb)` scales the one layer `m_in` until the output of the module `m`, often its
+    activation, has mean 0 and deviation 1 on the inputs `xb`, within 1e-3 and 100 rounds.
+    """
+    one_layer = "m" in kwargs or (args and isinstance(args[0], nn.Module))
+    for complaint in (_scale_one if one_layer else _scale_all)(model, *args, **kwargs):
+        warnings.warn(complaint, stacklevel=2)
+    return model
+
+
+def _scale_all(
+    model: nn.Module,
+    data: Any,
+    needed_std: float = 1.0,
+    std_tol: float = 0.1,
+    max_attempts: int = 10,
+    do_orthonorm: bool = True,
+    device: str | torch.device | None = None,
+    n_inp: int = 1,
+) -> list[str]:
+    settings = LSUV(needed_std, std_tol, max_attempts, do_orthonorm)
+    if device is not None:
+        model.to(device)
+    report = settings.run(model, _forward(model, _first_batch(data), n_inp), keep_trained=False)
+    if all(row.status == "skipped" for row in report):
+        return ["LSUV changed nothing: no convolution or linear layer of the model is trainable and gets called."]
+    return report.complaints("missed")
+
+
+def _scale_one(model: nn.Module, m: nn.Module, m_in: nn.Module, xb: Any) -> list[str]:
+    if not isinstance(getattr(m_in, "weight", None), Tensor):
+        raise TypeError(f"lsuv_init got a {type(m_in).__name__} as m_in, which has no weight. Give the layer to scale.")
+    forward = _forward(model, xb)
+    seen: list[Moments | None] = []  # None marks the call of `m_in`
+
+    def measure() -> Moments:
+        seen.clear()
+        forward()
+        # One activation object may serve at several depths: take its first use after `m_in`.
+        found = next(filter(None, seen[seen.index(None) :]), None) if None in seen else None
+        if found is None:
+            raise ValueError("lsuv_init never saw `m` run after `m_in`. Give a layer, and a module that it feeds.")
+        return found
+
+    with rehearsal(model, forward), m_in.register_forward_pre_hook(lambda *_: seen.append(None)):
+        with m.register_forward_hook(lambda module, args, output: seen.append(moments(output))):
+            outcome = adjust(m_in, measure, 1.0, ONE_LAYER_TOLERANCE, ONE_LAYER_ROUNDS)
+        weights = weights_of(m_in)
+    with torch.no_grad():
+        for name, parameter in m_in.named_parameters():  # not its buffers: it may be a BatchNorm
+            parameter.copy_(weights[name])
+    if not outcome.problem:
+        return []
+    name = next((name for name, module in model.named_modules() if module is m_in), "") or type(m_in).__name__
+    return [f"LSUV missed its target at `{name}`: {outcome.problem}. Mean {outcome.mean:.3f}, std {outcome.std:.3f}."]
+
+
+def _first_batch(data: Any) -> Any:
+    """`data` itself if it is a batch, else the first batch of a loader, or of the training loader of a pair."""
+    data = getattr(data, "train", data)
+    if isinstance(data, list) and data and isinstance(data[0], (tuple, list, Mapping)):
+        return data[0]
+    if isinstance(data, (tuple, list, Mapping, PackedSequence)) or hasattr(data, "shape"):
+        batch = data if len(data) else None
+    else:
+        batch = next(iter(data), None) if isinstance(data, Iterable) else None
+    if batch is None:
+        raise ValueError(f"lsuv_init found no batch in its data, a {type(data).__name__}. Give a batch or a loader.")
+    return batch
+
+
+def _forward(model: nn.Module, batch: Any, n_inp: int = 1) -> Run:
+    """A function that runs `model` on a batch, as a Learner would."""
+    device = next((p.device for p in model.parameters()), "cpu")
+    learn: Any = SimpleNamespace(model=model, batch=to_device(from_numpy(batch), device), n_inp=n_inp)
+    learn.predict = partial(TrainCB().predict, learn)
+    return partial(_predict, learn)
