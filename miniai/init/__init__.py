@@ -7,7 +7,6 @@ from miniai.init.transform import BatchTransformCB
 from miniai.init.weights import get_model, init_orthogonal, init_weights
 from miniai.layers import GeneralRelu
 from miniai.plot import plot_func
-from miniai.plot import plot_func
 from miniai.state import set_seed
 
 __all__ = [
@@ -22,7 +21,6 @@ __all__ = [
     "init_orthogonal",
     "init_weights",
     "lsuv_init",
-    "plot_func",
     "plot_func",
     "set_seed",
 ]

@@ -34,7 +34,7 @@ class AdaBound(GroupwiseOptimizer):
         self._check(betas, lr=lr, final_lr=final_lr, gamma=gamma, eps=eps, weight_decay=weight_decay)
         if not lr:
             raise ValueError("AdaBound got lr=0, but its bounds scale by lr's ratio to this. Give the peak rate.")
-        # `base_lr` lies in the groups, so that copies and checkpoints keep it, and a group's own rate scales its bounds.
+        # `base_lr` lies in the groups, so copies and checkpoints keep it, and a group's own rate scales its bounds.
         defaults = {"lr": lr, "base_lr": lr, "final_lr": final_lr, "betas": betas, "gamma": gamma, "eps": eps}
         super().__init__(params, defaults | {"weight_decay": weight_decay, "amsbound": amsbound})
 

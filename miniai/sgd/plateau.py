@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from miniai.callback import World
 from miniai.callbacks.meters import Mean
 
 if TYPE_CHECKING:
@@ -20,9 +21,14 @@ class PlateauFeed:
         self.scheduler, self.loss = scheduler, Mean()
         self.metric = None if monitor == "loss" else _find_metric(learn, monitor)
         self.unused: float | None = None  # a training pass's score, until it is clear that no validation follows
+        self.world = World()
 
-    def start_pass(self) -> None:
+    def start_pass(self, learn: Learner) -> None:
+        self.world = learn.world
         self.loss.reset()
+
+    def leave_pass(self) -> None:
+        self.world = World()
 
     def start_batch(self, learn: Learner) -> None:
         if learn.training:
@@ -51,11 +57,13 @@ class PlateauFeed:
         return self.loss.total, self.loss.weight
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tally": self._tally(), "unused": self.unused}
+        return {"tallies": self.world.gather(self._tally()), "unused": self.unused}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loss.reset()
-        (self.loss.total, self.loss.weight), self.unused = state["tally"], state["unused"]
+        self.unused = state["unused"]
+        if len(state["tallies"]) == self.world.size:  # else it was saved between passes, or is loaded before one
+            self.loss.total, self.loss.weight = state["tallies"][self.world.rank]
 
 
 def _find_metric(learn: Learner, name: str) -> Any:

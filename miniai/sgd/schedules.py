@@ -83,7 +83,7 @@ class BaseSchedCB(Callback):
 
     def before_epoch(self, learn: Learner) -> None:
         if self._plateau:
-            self._plateau.start_pass()
+            self._plateau.start_pass(learn)
         if not learn.training:
             return
         if getattr(self.schedo, "optimizer", learn.opt).param_groups is not learn.opt.param_groups:
@@ -102,6 +102,10 @@ class BaseSchedCB(Callback):
     def after_batch(self, learn: Learner) -> None:
         if self._plateau:
             self._plateau.add_batch(learn)
+
+    def cleanup_epoch(self, learn: Learner) -> None:
+        if self._plateau:
+            self._plateau.leave_pass()
 
     def _make(self, learn: Learner) -> Any:
         return self.sched(learn.opt)
