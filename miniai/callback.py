@@ -57,6 +57,7 @@ class Callback:
     order: float = 0
     in_probes = True  # False keeps a callback that records, writes or schedules out of `lr_find` and its kin
     optional_state = False  # True where `state_dict` is only a record, which a resumed run may add or drop
+    companions: tuple[Callback, ...] = ()  # callbacks that are attached along with this one
 
     def for_probe(self) -> Callback | None:
         """What runs in this callback's place during a probe."""
@@ -192,7 +193,7 @@ def as_callbacks(cbs: Any) -> list[Any]:
             if (meant := _misspelt(name)) and callable(getattr(cbs, name, None)):
                 message = f"{type(cbs).__name__}.{name} is not an event, so it never runs. Did you mean `{meant}`?"
                 warnings.warn(message, stacklevel=2)
-        return [cbs]
+        return [cbs, *cbs.companions] if isinstance(cbs, Callback) else [cbs]
     if isinstance(cbs, Iterable) and not isinstance(cbs, (str, bytes)) and not hasattr(cbs, "shape"):
         return list({id(cb): cb for item in cbs for cb in as_callbacks(item)}.values())
     if any(hasattr(cbs, name) for name in STEPS):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import os
 import random
 from collections import deque
@@ -32,6 +31,11 @@ def set_seed(seed: int, deterministic: bool = False) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not repeatable without it
     if deterministic != torch.are_deterministic_algorithms_enabled():  # the call imports torch's compiler
         torch.use_deterministic_algorithms(deterministic)
+    seed_generators(seed)
+
+
+def seed_generators(seed: int) -> None:
+    """Seed every global random generator."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
@@ -44,8 +48,7 @@ def generator_state(generator: Any) -> Any:
     if hasattr(generator, "getstate"):
         return generator.getstate()
     state = generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
-    # As text, because numpy's integers are wider than torch's loader reads.
-    return repr(map_leaves(lambda leaf: leaf.tolist() if isinstance(leaf, np.ndarray) else leaf, state))
+    return map_leaves(lambda leaf: leaf.tolist() if isinstance(leaf, np.ndarray) else leaf, state)
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
@@ -55,9 +58,9 @@ def set_generator_state(generator: Any, state: Any) -> None:
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
     elif hasattr(generator, "set_state"):
-        generator.set_state(ast.literal_eval(state))
+        generator.set_state(state)
     else:
-        generator.bit_generator.state = ast.literal_eval(state)
+        generator.bit_generator.state = state
 
 
 def _global_generators() -> dict[str, Any]:
@@ -140,6 +143,16 @@ def mark_trained(model: nn.Module) -> None:
 def is_trained(module: nn.Module) -> bool:
     """Whether a Learner has trained or loaded this module."""
     return "_miniai_trained" in vars(module)
+
+
+def shadow(stack: ExitStack, target: Any, name: str, value: Any) -> None:
+    """Set an instance attribute until `stack` closes."""
+    attributes = vars(target)
+    if name in attributes:
+        stack.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        stack.callback(attributes.pop, name)
+    attributes[name] = value
 
 
 def _refill(container: Any, content: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,11 @@ def to_device(x: Any, device: str | torch.device = def_device) -> Any:
     return map_leaves(move, x)
 
 
+def device_of(model: nn.Module) -> torch.device:
+    """Where a model's first parameter or buffer is; the CPU if it has none."""
+    return next((t.device for t in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
 def widen(t: Tensor) -> Tensor:
     """`t` as float32 if it is of a half type, else as it is."""
     return t.float() if t.dtype in (torch.float16, torch.bfloat16) else t
@@ -95,6 +101,13 @@ def widen(t: Tensor) -> Tensor:
 def to_cpu(x: Any) -> Any:
     """Detach every tensor of a nest and move it to the CPU. Half types become float32."""
     return to_device(map_tensors(lambda t: widen(t.detach()), x), "cpu")
+
+
+def own_copy(x: Any) -> Any:
+    """A detached copy of a nest, safe from callbacks that change the batch in place."""
+    if not isinstance(x, Tensor):
+        return map_tensors(own_copy, x)
+    return x if nn.parameter.is_lazy(x) else x.detach().clone()
 
 
 def from_numpy(x: Any) -> Any:

@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 from miniai.callback import Callback, CancelFitException, FitFinished, Run, say
 from miniai.callbacks import snapshots
 from miniai.callbacks.files import move_aside
-from miniai.callbacks.meters import own_copy
 from miniai.callbacks.snapshots import Snapshot
 from miniai.state import loader_state, rng_state, set_loader_state, set_rng_state
-from miniai.tensors import length_hint
+from miniai.tensors import length_hint, own_copy
 
 if TYPE_CHECKING:
     from miniai.learner import Learner

@@ -25,10 +25,10 @@ def trained_parameters(learn: Learner) -> list[Tensor]:
 
 
 class CarriedGradients:
-    """Gradients left by earlier steps (`MomentumLearner` keeps its momentum there), held aside while new ones are scaled."""
+    """Earlier steps' gradients, such as `MomentumLearner`'s momentum, held aside while new ones are worked on."""
 
-    def __init__(self, learn: Learner) -> None:
-        self.parameters = trained_parameters(learn)
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
         self._held = [p.grad for p in self.parameters]
         self._forget_new()
 
@@ -114,7 +114,7 @@ class GradAccumCB(Callback):
         # The sum is kept in units of the latest batch's size, so that backward adds each batch with a weight of 1.
         size = learn.world.total(learn.n_samples)
         if self._carried is None:
-            self._carried = CarriedGradients(learn)
+            self._carried = CarriedGradients(trained_parameters(learn))
         else:
             self._carried.scale_new(self._unit / size)
         self._unit: int = size

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from miniai.tensors import leaves, main_output, map_tensors, to_cpu, to_device
+from miniai.tensors import leaves, main_output, own_copy, to_cpu, to_device
 
 Pair = tuple[Any, Any]  # a batch's predictions and its target
 
@@ -137,13 +137,6 @@ def gains_by_waiting(metrics: Iterable[Any], preds: Any) -> bool:
     """Whether to put off the update: it would wait for a device, or can be joined with later ones."""
     output = main_output(preds)
     return isinstance(output, Tensor) and (not output.is_cpu or all(map(_only_counts, metrics)))
-
-
-def own_copy(x: Any) -> Any:
-    """A detached copy of a nest, safe from callbacks that change the batch in place."""
-    if not isinstance(x, Tensor):
-        return map_tensors(own_copy, x)
-    return x if torch.nn.parameter.is_lazy(x) else x.detach().clone()
 
 
 def _is_plain(value: Any) -> bool:

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from miniai.callback import Callback, Run, World
 from miniai.callbacks import meters
-from miniai.tensors import split_batch, tensors_in, to_cpu
+from miniai.state import shadow
+from miniai.tensors import own_copy, split_batch, tensors_in, to_cpu
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -76,10 +77,10 @@ class MetricsCB(Callback):
             for metric in self.metrics.values():
                 # Batches wait here and are scored in bulk, so whoever holds a metric must first get those.
                 for name in ("compute", "reset"):
-                    _shadow(stack, metric, name, partial(self._caught_up, getattr(metric, name)))
+                    shadow(stack, metric, name, partial(self._caught_up, getattr(metric, name)))
                 if hasattr(metric, "_to_sync"):  # torchmetrics would add the other ranks' samples a second time
-                    _shadow(stack, metric, "_to_sync", False)
-                    _shadow(stack, metric, "sync_on_compute", False)
+                    shadow(stack, metric, "_to_sync", False)
+                    shadow(stack, metric, "sync_on_compute", False)
             run()
 
     def before_epoch(self, learn: Learner) -> None:
@@ -91,7 +92,7 @@ class MetricsCB(Callback):
         preds = target = None
         if self.metrics:
             inputs, targets = split_batch(learn.batch, learn.n_inp)
-            preds, target = meters.own_copy(learn.preds), meters.own_copy((targets or inputs)[0])
+            preds, target = own_copy(learn.preds), own_copy((targets or inputs)[0])
         if self._world.size > 1:
             self._unshared.append((preds, target, n_samples, learn.loss.detach()))
             if len(self._unshared) >= BATCHES_PER_EXCHANGE:
@@ -183,16 +184,6 @@ def _as_metric(name: str, metric: Any) -> Any:
     raise TypeError(f"The metric `{name}` needs update, compute and reset, or must be a function f(preds, targets).")
 
 
-def _shadow(stack: ExitStack, target: Any, name: str, value: Any) -> None:
-    """Set an instance attribute until `stack` closes."""
-    attributes = vars(target)
-    if name in attributes:
-        stack.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        stack.callback(attributes.pop, name)
-    attributes[name] = value
-
-
 def _fresh_copy(metric: Any) -> Any:
     """A deep copy of a metric, less the shadows that a running pass has put on it."""
     bare = copy.copy(metric)
@@ -213,4 +204,4 @@ def _plain(value: Any) -> Any:
 def format_value(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {format_value(item)}" for key, item in value.items()) + "}"
-    return f"[{', '.join(map(_format, value))}]" if isinstance(value, list) else f"{value:.3f}"
+    return f"[{', '.join(map(format_value, value))}]" if isinstance(value, list) else f"{value:.3f}"

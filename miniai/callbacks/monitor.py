@@ -14,9 +14,8 @@ from torch import Tensor
 from miniai.callback import Callback, CancelFitException, FitFinished, Run, say
 from miniai.callbacks import snapshots
 from miniai.callbacks.files import move_aside
-from miniai.callbacks.meters import own_copy
 from miniai.callbacks.metrics import required_metrics
-from miniai.tensors import to_device
+from miniai.tensors import own_copy, to_device
 
 if TYPE_CHECKING:
     from miniai.learner import Learner

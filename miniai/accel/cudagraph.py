@@ -1,0 +1,216 @@
+"""Replaying the forward and backward pass from a CUDA graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from miniai.accel import safety
+from miniai.accel.cuda import CudaRecorder
+from miniai.accel.safety import Conditions, Unsafe
+from miniai.callback import Callback, Run, say
+from miniai.callbacks.grads import CarriedGradients, add_gradients, trained_parameters
+from miniai.replay import recording
+from miniai.tensors import device_of, map_tensors, own_copy, tensors_in
+
+if TYPE_CHECKING:
+    from miniai.learner import Learner
+
+REHEARSALS = 2  # traced steps that must agree, after one plain step in which libraries set themselves up
+FIRST_RECHECK = 1000  # steps, after which one is traced again, and so on at every doubling
+MAX_KINDS = 64
+
+
+def _results(learn: Learner, run: Run) -> dict[str, Any]:
+    """Call `run`, and return the attributes that it set on `learn`, cut loose from autograd."""
+    before = dict(vars(learn))
+    run()
+    changed = {name: value for name, value in vars(learn).items() if name not in before or before[name] is not value}
+    return map_tensors(Tensor.detach, changed)
+
+
+class Graph:
+    """One recorded step, with the buffers that it reads and writes."""
+
+    def __init__(self, learn: Learner, run: Run, recorder: Any, leaves: list[Tensor]) -> None:
+        attributes, carried = dict(vars(learn)), CarriedGradients(leaves)
+        learn.batch = own_copy(learn.batch)
+        self._inputs = list(tensors_in(learn.batch))
+        self._outputs: dict[str, Any] = {}
+        try:
+            with recording() as self._handovers:
+                self._replay = recorder.capture(lambda: self._outputs.update(_results(learn, run)))
+            self._leaves = [leaf for leaf in leaves if leaf.grad is not None]
+            self._gradients: list[Any] = [leaf.grad for leaf in self._leaves]
+        finally:
+            carried.put_back(keep_new=False)
+            vars(learn).update(attributes)
+
+    def replay(self, learn: Learner) -> None:
+        """Do the step on `learn.batch`. Only copies are handed out, as the next replay overwrites the buffers."""
+        for buffer, tensor in zip(self._inputs, tensors_in(learn.batch)):
+            buffer.copy_(tensor)
+        self._replay()
+        for name, value in self._outputs.items():
+            setattr(learn, name, own_copy(value))
+        if self._gradients:
+            needs_copies = any(leaf.grad is None for leaf in self._leaves)
+            add_gradients(self._leaves, torch._foreach_mul(self._gradients, 1) if needs_copies else self._gradients)
+        for keep, tensors in self._handovers:
+            keep(*map(own_copy, tensors))
+
+
+@dataclass
+class Kind:
+    """The steps that one graph could serve: equal batches under equal conditions."""
+
+    conditions: Conditions  # keeps alive the objects whose identities are in the key
+    last_epoch: int = 0
+    steps: int = 0
+    rehearsals: int = 0
+    recheck_at: int = FIRST_RECHECK
+    is_eager: bool = False
+    operators: Counter[str] | None = None
+    leaves: list[Tensor] = field(default_factory=list)
+    graph: Graph | None = None
+
+
+class CudaGraphCB(Callback):
+    """Record forward, loss and backward in a CUDA graph and replay it, which saves launching each kernel.
+
+    Adding it declares that the model and the loss do the same operations on every batch of one shape. Callbacks and
+    hooks that run between `predict` and `backward` must be marked `@graph_safe`; all other events run as usual.
+    Where a replay is not safe the step runs eagerly, and `reason` is printed once, or raised with `require=True`.
+    `replays` counts the replays of the latest fit. Without CUDA this callback does nothing.
+    """
+
+    order = 1000  # innermost, so that every other `around_compute` stays on the host
+    in_probes = False
+
+    def __init__(self, require: bool = False, max_graphs: int = 8) -> None:
+        self.require, self.max_graphs = require, max_graphs
+        self.replays = 0
+        self.reason: str | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._recorder: Any = None
+        self._conditions: Conditions | None = None
+        self._kinds: dict[Hashable, dict[Hashable, Kind]] = {}  # by conditions, then by signature
+
+    def recorder_for(self, device: torch.device) -> Any:
+        """What records steps on a device, if anything can."""
+        return CudaRecorder(device) if device.type == "cuda" else None
+
+    def before_fit(self, learn: Learner) -> None:
+        self.replays, self.reason = 0, None
+        self._recorder = self.recorder_for(device_of(learn.model))
+
+    def before_epoch(self, learn: Learner) -> None:
+        self._conditions = None
+        self._kinds = {
+            key: used
+            for key, kinds in self._kinds.items()
+            if (used := {shape: kind for shape, kind in kinds.items() if kind.last_epoch >= learn.epoch - 1})
+        }
+
+    def cleanup_fit(self, learn: Learner) -> None:
+        self._forget()
+
+    def around_compute(self, learn: Learner, run: Run) -> None:
+        if self._recorder is None:
+            return run()
+        kind = self._kind(learn)
+        if kind is None or kind.is_eager:
+            return self._eagerly(learn, run)
+        kind.steps += 1
+        can_trace = kind.steps > 1 and not torch.autograd._profiler_enabled()  # profilers do not nest
+        if can_trace and (kind.rehearsals < REHEARSALS or kind.steps >= kind.recheck_at):
+            return self._rehearse(learn, run, kind)
+        if kind.graph is None and kind.rehearsals >= REHEARSALS:
+            self._capture(learn, run, kind)
+        if kind.graph is None:
+            return self._eagerly(learn, run)
+        kind.graph.replay(learn)
+        self.replays += 1
+
+    def _all_kinds(self) -> list[Kind]:
+        return [kind for kinds in self._kinds.values() for kind in kinds.values()]
+
+    def _kind(self, learn: Learner) -> Kind | None:
+        if self._conditions is None or not self._conditions.hold(learn):
+            self._conditions = Conditions(learn)
+            self._current = self._kinds.get(self._conditions.key, {})
+        shape = safety.signature(learn.batch)
+        if shape not in self._current:
+            if len(self._all_kinds()) >= MAX_KINDS:
+                self._report(learn, "the batches' shapes, or the model's attributes or hooks, keep changing")
+                return None
+            self._current[shape] = Kind(self._conditions)
+            self._kinds[self._conditions.key] = self._current
+            try:
+                safety.check_declared(learn, self._recorder.device)
+                safety.check_replayable("the batch", learn.batch, self._recorder.device)
+                if any(t.requires_grad for t in tensors_in(learn.batch)):
+                    raise Unsafe("the batch needs a gradient")
+            except Unsafe as reason:
+                self._current[shape].is_eager = True
+                self._report(learn, str(reason))
+        kind = self._current[shape]
+        kind.last_epoch = learn.epoch
+        return kind
+
+    def _eagerly(self, learn: Learner, run: Run) -> None:
+        # A loss that a callback keeps would hold autograd nodes of this stream, which break a later capture.
+        vars(learn).update(_results(learn, run))
+
+    def _rehearse(self, learn: Learner, run: Run, kind: Kind) -> None:
+        """Do a real step under watch. What it shows to be unsafe ends all replays of this fit."""
+        device, outputs = self._recorder.device, {}
+        parameters = [*learn.model.parameters(), *trained_parameters(learn), *kind.leaves] if learn.training else []
+        carried = CarriedGradients(list(dict.fromkeys(parameters)))
+        try:
+            with self._recorder.rehearsal(), recording() as handovers:
+                try:
+                    operators = safety.trace(lambda: outputs.update(_results(learn, run)), device)
+                finally:
+                    kind.leaves = [*dict.fromkeys(parameters + safety.autograd_leaves(learn.loss))] if outputs else []
+                    vars(learn).update(outputs)
+            if kind.conditions.key != Conditions(learn).key:
+                raise Unsafe("the model sets an attribute during forward")
+            for name, value in outputs.items():
+                safety.check_replayable(f"learn.{name}", value, device)
+            safety.check_replayable("the gradient", [leaf.grad for leaf in kind.leaves], device)
+            safety.check_same_operators(kind.operators or operators, operators)
+            kind.operators, kind.rehearsals = operators, kind.rehearsals + 1
+            kind.recheck_at = max(kind.recheck_at, 2 * kind.steps)
+        except Unsafe as reason:
+            self._give_up(learn, str(reason))
+        finally:
+            carried.put_back()
+        for keep, tensors in handovers:
+            keep(*tensors)
+
+    def _capture(self, learn: Learner, run: Run, kind: Kind) -> None:
+        if sum(other.graph is not None for other in self._all_kinds()) >= self.max_graphs:
+            return self._report(learn, f"more than max_graphs={self.max_graphs} kinds of batch are in use")
+        try:
+            kind.graph = Graph(learn, run, self._recorder, kind.leaves)
+        except RuntimeError as error:
+            self._give_up(learn, f"the capture failed ({str(error).strip().splitlines()[0]})")
+
+    def _give_up(self, learn: Learner, reason: str) -> None:
+        self._forget()
+        self._report(learn, reason)
+
+    def _report(self, learn: Learner, reason: str) -> None:
+        if self.require:
+            raise RuntimeError(f"CudaGraphCB cannot replay the step: {reason}. Change that, or drop require=True.")
+        if self.reason is None:
+            self.reason = reason
+            say(learn, f"CudaGraphCB runs steps eagerly where it must: {reason}.")

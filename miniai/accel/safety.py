@@ -1,0 +1,176 @@
+"""Deciding whether a step may be replayed from a recording. Nothing here needs CUDA.
+
+A replay runs no Python, and watching cannot prove that Python is safe to skip. So callbacks and hooks must be declared
+with `graph_safe`, and the checks here can only veto.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from miniai.replay import is_graph_safe
+from miniai.state import rng_state
+from miniai.tensors import leaves, map_leaves
+
+if TYPE_CHECKING:
+    from miniai.learner import Learner
+
+_HOOK_KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class Unsafe(Exception):
+    """Why a step cannot be replayed, as a phrase."""
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    """A module's hooks of each kind."""
+    return [getattr(module, f"_{kind}") for kind in _HOOK_KINDS]
+
+
+def _global_hook_tables() -> list[dict[int, Callable[..., Any]]]:
+    return [getattr(nn.modules.module, f"_global_{kind}") for kind in _HOOK_KINDS]
+
+
+def _modules(learn: Learner) -> list[nn.Module]:
+    return [
+        module for root in (learn.model, learn.loss_func) if isinstance(root, nn.Module) for module in root.modules()
+    ]
+
+
+def _name(f: Any) -> str:
+    while isinstance(f, partial):
+        f = f.func
+    owner = getattr(f, "__self__", None)
+    return f"{type(owner).__name__}.{f.__name__}" if owner is not None else getattr(f, "__qualname__", type(f).__name__)
+
+
+def _code_in_region(learn: Learner) -> Iterator[tuple[str, Any]]:
+    """Each function that a replay would skip, apart from the model and the loss, with what kind of thing it is."""
+    steps, events = ["predict", "get_loss"], ["around_forward", "after_predict", "after_loss"]
+    if learn.training:
+        steps, events = [*steps, "backward"], [*events, "around_backward"]
+    for step in steps:
+        if not getattr(method := getattr(learn, step), "is_stock", False):
+            yield "the step", method
+    for cb in learn.cbs:
+        for name in (*steps, *events):
+            if callable(method := getattr(cb, name, None)):
+                yield "the step" if name in steps else "the event", method
+    modules = _modules(learn)
+    for table in chain(_global_hook_tables(), *map(hook_tables, modules)):
+        yield from (("the hook", hook) for hook in table.values())
+    for parameter in (p for module in modules for p in module.parameters(recurse=False) if learn.training):
+        if parameter._post_accumulate_grad_hooks:
+            raise Unsafe("a parameter has a hook that reads its accumulated gradient")
+        yield from (("the gradient hook", hook) for hook in (parameter._backward_hooks or {}).values())
+
+
+def check_declared(learn: Learner, device: torch.device) -> None:
+    """Veto a region that holds undeclared Python, or that depends on what surrounds it."""
+    if learn.world.size > 1:
+        raise Unsafe("gradients are exchanged between processes during backward")
+    if torch.is_autocast_enabled(device.type):
+        raise Unsafe("autocast is opened outside the step (use MixedPrecision)")
+    for kind, f in _code_in_region(learn):
+        if not is_graph_safe(f):
+            raise Unsafe(f"{kind} {_name(f)} runs inside the step and is not marked @graph_safe")
+
+
+def check_replayable(what: str, value: Any, device: torch.device) -> None:
+    """Veto a nest that holds anything but plain values and dense tensors on the device."""
+    for leaf in leaves(value):
+        if not isinstance(leaf, (Tensor, *_PLAIN)):
+            raise Unsafe(f"{what} holds a {type(leaf).__name__}, which a replay cannot renew")
+        if isinstance(leaf, Tensor) and (leaf.device != device or leaf.layout != torch.strided):
+            raise Unsafe(f"{what} holds a tensor that is sparse or not on {device}")
+
+
+def signature(batch: Any) -> Hashable:
+    """What must be equal in two batches for one recording to serve both."""
+
+    def describe(leaf: Any) -> Hashable:
+        if isinstance(leaf, Tensor):
+            return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
+        return leaf if isinstance(leaf, _PLAIN) else type(leaf)
+
+    if type(batch) in (tuple, list) and all(isinstance(item, Tensor) for item in batch):  # the usual case, quickly
+        return tuple(map(describe, batch))
+    return repr(map_leaves(describe, batch))
+
+
+class Conditions:
+    """Everything besides the batch that a recording depends on, as it is now.
+
+    That is the callbacks, and the attributes, modes, hooks, parameters and buffers of the model and the loss.
+    `key` is equal for equal conditions, while the `Conditions` that it came from is alive.
+    """
+
+    def __init__(self, learn: Learner) -> None:
+        tables: list[Any] = _global_hook_tables()
+        for module in _modules(learn):
+            tables += [vars(module), module._modules, module._parameters, module._buffers, *hook_tables(module)]
+        self._views = [table.values() for table in tables]  # these follow their dictionaries
+        self._objects = self._look_at_objects(learn)
+        self._tensors = [x for x in self._objects if isinstance(x, Tensor) and not nn.parameter.is_lazy(x)]
+        self._facts = self._look_at_facts(learn)
+        self.key = (*(x if isinstance(x, _PLAIN) else id(x) for x in self._objects), *self._facts)
+
+    def _look_at_objects(self, learn: Learner) -> list[Any]:
+        return [learn.model, learn.loss_func, *learn.cbs, *chain.from_iterable(self._views)]
+
+    def _look_at_facts(self, learn: Learner) -> list[Any]:
+        tensors = [
+            (t.data_ptr(), t.requires_grad, *(t._backward_hooks or ()), *(t._post_accumulate_grad_hooks or ()))
+            for t in self._tensors
+        ]
+        return [learn.training, learn.n_inp, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), *tensors]
+
+    def hold(self, learn: Learner) -> bool:
+        """Whether nothing has changed. This runs on every batch."""
+        objects = self._look_at_objects(learn)
+        same_objects = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
+        return same_objects and self._facts == self._look_at_facts(learn)
+
+
+def trace(run: Callable[[], Any], device: torch.device) -> Counter[str]:
+    """Call `run` and count its operators, with their scalar arguments. Veto draws from a generator on the host.
+
+    This uses the profiler because, unlike a dispatch mode, it changes neither the kernels nor what gets compiled.
+    """
+    before = rng_state()
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        run()
+    after = rng_state()
+    if before["python"] != after["python"] or before["numpy"] != after["numpy"]:
+        raise Unsafe("the step draws from Python's or numpy's random generator")
+    if device.type != "cpu" and not torch.equal(before["torch"], after["torch"]):
+        raise Unsafe("the step draws from torch's random generator on the CPU")
+    events = profile.kineto_results.events()  # type: ignore[union-attr]
+    return Counter(f"{e.name()}{e.concrete_inputs()}" for e in events if e.name().startswith("aten::"))
+
+
+def check_same_operators(first: Counter[str], second: Counter[str]) -> None:
+    """Veto a step that does not repeat itself."""
+    if first != second:
+        name = next(iter((first - second) + (second - first))).partition("[")[0]
+        raise Unsafe(f"the step's operators, or the numbers given to them, differ from batch to batch (at {name})")
+
+
+def autograd_leaves(loss: Tensor) -> list[Tensor]:
+    """The tensors that backward from `loss` gives a gradient to."""
+    found, seen, todo = [], set(), [loss.grad_fn]
+    while todo:
+        if (node := todo.pop()) is not None and node not in seen:
+            seen.add(node)
+            found += [node.variable] if hasattr(node, "variable") else []
+            todo += [following for following, _ in node.next_functions]
+    return found

@@ -1,0 +1,80 @@
+"""Dealing a loader's batches out to the processes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from miniai.accel.world import Ranks
+from miniai.state import keeping_rng, rng_state, seed_generators, set_rng_state
+from miniai.tensors import count_samples, length_hint
+
+
+def _rounds(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    items = iter(items)
+    while dealt := list(islice(items, size)):
+        yield dealt
+
+
+def _own(dealt: list[Any], world: Ranks) -> Any:
+    return dealt[world.rank if world.rank < len(dealt) else 0]
+
+
+def shard(loader: Any, world: Ranks, n_inp: int) -> Iterator[Any]:
+    """This process's batches: of each round of `world.size` batches, the one at its rank.
+
+    So a step sees the samples that one process would with a batch `world.size` times as large. Where the last round
+    is short, the others repeat its first batch, with `world.filling_in` set so that it counts for nothing.
+    """
+    if isinstance(getattr(loader, "sampler", None), DistributedSampler):
+        raise ValueError("DistributedCB shards the data itself. Take the DistributedSampler out of the loader.")
+    by_index = length_hint(getattr(loader, "batch_sampler", None)) is not None
+    by_index = by_index and not isinstance(getattr(loader, "dataset", None), IterableDataset)
+    try:
+        for batch, sizes in _by_index(loader, world) if by_index else _by_reading(loader, world, n_inp):
+            world.filling_in = world.rank >= len(sizes)
+            world.batch_total, world.batch_own = sum(sizes), 0 if world.filling_in else sizes[world.rank]
+            yield batch
+    finally:
+        world.filling_in = False
+
+
+class _OwnIndices:
+    """A batch sampler that gives this process's part of the order that the main process draws."""
+
+    def __init__(self, batch_sampler: Any, world: Ranks) -> None:
+        self.batch_sampler, self.world = batch_sampler, world
+        self.sizes: list[list[int]] = []
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        drawn = self.batch_sampler if self.world.is_main else ()
+        order = self.world.gather([rows.tolist() if hasattr(rows, "tolist") else list(rows) for rows in drawn])[0]
+        for dealt in _rounds(order, self.world.size):
+            self.sizes.append([len(rows) for rows in dealt])
+            yield _own(dealt, self.world)
+
+
+def _by_index(loader: Any, world: Ranks) -> Iterator[tuple[Any, list[int]]]:
+    """Load only this process's batches."""
+    own, indices = copy.copy(loader), _OwnIndices(loader.batch_sampler, world)
+    vars(own).update(batch_sampler=indices, _iterator=None)  # a DataLoader refuses plain assignment
+    for i, batch in enumerate(own):
+        yield batch, indices.sizes[i]
+
+
+def _by_reading(loader: Any, world: Ranks, n_inp: int) -> Iterator[tuple[Any, list[int]]]:
+    """Read every batch on every process, under one stream of random numbers, so that all see one order."""
+    seed = world.gather(int(torch.randint(2**62, ())))[0]
+    rounds, state = _rounds(loader, world.size), None
+    while True:
+        with keeping_rng():
+            seed_generators(seed) if state is None else set_rng_state(state)
+            dealt, state = next(rounds, None), rng_state()
+        if dealt is None:
+            return
+        yield _own(dealt, world), [count_samples(batch, n_inp) for batch in dealt]
