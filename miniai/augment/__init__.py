@@ -1,6 +1,20 @@
-"""Augmentation of whole batches on their device, drawn per sample."""
+"""Augmentation of whole batches on their device, drawn per sample, and the probes that show its effect."""
 
 from miniai.augment.mixing import CutMixCB, MixUpCB
 from miniai.augment.transforms import RandCopy, RandCrop, RandErase, RandFlip, rand_copy, rand_erase
+from miniai.probes import CapturePreds, capture_preds, show_image_batch, summary
 
-__all__ = ["CutMixCB", "MixUpCB", "RandCopy", "RandCrop", "RandErase", "RandFlip", "rand_copy", "rand_erase"]
+__all__ = [
+    "CapturePreds",
+    "CutMixCB",
+    "MixUpCB",
+    "RandCopy",
+    "RandCrop",
+    "RandErase",
+    "RandFlip",
+    "capture_preds",
+    "rand_copy",
+    "rand_erase",
+    "show_image_batch",
+    "summary",
+]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,8 +13,9 @@ from torch import Tensor
 
 from miniai.augment.transforms import check_share, in_format_of
 from miniai.callback import Callback, Run
+from miniai.probes.batches import map_inputs
 from miniai.replay import graph_safe
-from miniai.tensors import leaves, map_leaves, map_tensors, split_batch, widen
+from miniai.tensors import leaves, map_tensors, split_batch, widen
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -27,14 +27,6 @@ Blend = Callable[[Tensor, Tensor], Tensor]  # from an input, and the same input 
 def _per_sample(values: Tensor, like: Tensor) -> Tensor:
     """A value for each sample, shaped to broadcast over `like`."""
     return values.view(-1, *[1] * (like.ndim - 1))
-
-
-def _map_inputs(f: Callable[[Tensor], Tensor], batch: Any, n_inp: int) -> Any:
-    """Rebuild a batch with `f` applied to its input tensors. By position, as a target may be the input itself."""
-    items, counter = list(leaves(batch)), itertools.count()
-    positions = map_leaves(lambda _: next(counter), batch)
-    inputs = {i for i in leaves(split_batch(positions, n_inp)[0]) if isinstance(items[i], Tensor)}
-    return map_leaves(lambda i: f(items[i]) if i in inputs else items[i], positions)
 
 
 def _unreduced(owner: str, loss_func: Any) -> Loss:
@@ -95,7 +87,7 @@ class _MixingCB(Callback):
         def mix(t: Tensor) -> Tensor:
             return in_format_of(t, blend(t, t[self._fitting(partners, t, "an input")]))
 
-        learn.batch = _map_inputs(mix, learn.batch, learn.n_inp)
+        learn.batch = map_inputs(mix, learn.batch, learn.n_inp)
         kept = self._buffers.setdefault((n, device), (partners, shares))
         self.partners, self.shares = kept[0].copy_(partners), kept[1].copy_(shares)
 

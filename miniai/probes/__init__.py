@@ -1,0 +1,29 @@
+"""Ways to look at a model and its data. Each leaves the Learner as it found it."""
+
+from miniai.probes.graph import AutogradGraph, autograd_graph
+from miniai.probes.layers import LayerRow, Summary, summary
+from miniai.probes.pictures import ConfusionMatrix, Mistake, Mistakes, confusion_matrix, show_image_batch, show_mistakes
+from miniai.probes.predictions import CapturePreds, capture_preds, tta
+from miniai.probes.rates import LRFinderCB, RateSweep, lr_find
+from miniai.probes.results import Picture
+
+__all__ = [
+    "AutogradGraph",
+    "CapturePreds",
+    "ConfusionMatrix",
+    "LRFinderCB",
+    "LayerRow",
+    "Mistake",
+    "Mistakes",
+    "Picture",
+    "RateSweep",
+    "Summary",
+    "autograd_graph",
+    "capture_preds",
+    "confusion_matrix",
+    "lr_find",
+    "show_image_batch",
+    "show_mistakes",
+    "summary",
+    "tta",
+]

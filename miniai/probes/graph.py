@@ -1,0 +1,110 @@
+"""The autograd graph of an output, for Graphviz."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from miniai.probes.batches import on_first_batch
+from miniai.tensors import tensors_in
+
+if TYPE_CHECKING:
+    from miniai.learner import Learner
+
+MAX_DRAWN_NODES = 3000  # the time of a layout grows faster than the graph
+
+OPERATION, LEAF, OUTPUT = "#eeeeee", "#cfe3f7", "#cdeccd"
+
+
+class AutogradGraph:
+    """A graph as Graphviz source, `dot`. It shows as a picture in Jupyter where Graphviz is installed, else as text."""
+
+    def __init__(self, dot: str, n_nodes: int) -> None:
+        self.dot, self.n_nodes = dot, n_nodes
+
+    def __repr__(self) -> str:
+        return self.dot
+
+    def _obstacle(self) -> str | None:
+        if self.n_nodes > MAX_DRAWN_NODES:
+            return f"it has {self.n_nodes:,} nodes, and the limit is {MAX_DRAWN_NODES:,}"
+        return None if shutil.which("dot") else "Graphviz's `dot` is not installed"
+
+    def _draw(self, kind: str) -> bytes:
+        if obstacle := self._obstacle():
+            raise RuntimeError(f"The graph cannot be drawn: {obstacle}. Save it as a .dot file instead.")
+        return subprocess.run(["dot", f"-T{kind}"], input=self.dot.encode(), stdout=subprocess.PIPE, check=True).stdout
+
+    def _repr_svg_(self) -> str | None:
+        return None if self._obstacle() else self._draw("svg").decode()
+
+    def save(self, path: str | Path) -> None:
+        """Write a .dot file or, with Graphviz, an .svg, .png or .pdf file."""
+        kind = Path(path).suffix[1:].lower()
+        if kind not in ("dot", "svg", "png", "pdf"):
+            raise ValueError(f"Cannot save a graph as {str(path)!r}. End the name in .dot, .svg, .png or .pdf.")
+        Path(path).write_bytes(self.dot.encode() if kind == "dot" else self._draw(kind))
+
+
+def _node(name: str, colour: str, *lines: str) -> str:
+    label = "\n".join(lines).translate({ord("\\"): "\\\\", ord('"'): '\\"', ord("&"): "&amp;", ord("\n"): "\\n"})
+    return f'{name} [label="{label}", fillcolor="{colour}"]'
+
+
+def _graph(output: Any, names: Mapping[Tensor, str], output_name: str) -> AutogradGraph:
+    outputs = [t for t in tensors_in(output) if t.requires_grad]
+    if not outputs:
+        raise ValueError(
+            "autograd_graph found no tensor that needs gradients. Compute the output outside torch.no_grad(), "
+            "from parameters that are not frozen, and do not detach it."
+        )
+    nodes, edges, todo = [], [], []
+    numbers: dict[Any, int] = {}
+
+    def connect(source: Any, target: str) -> None:
+        if source not in numbers:
+            numbers[source] = len(numbers)
+            todo.append(source)
+        edges.append(f"n{numbers[source]} -> {target}")
+
+    for i, t in enumerate(outputs):
+        nodes.append(_node(f"out{i}", OUTPUT, output_name + f" {i}" * (len(outputs) > 1), str(tuple(t.shape))))
+        connect(get_gradient_edge(t).node, f"out{i}")
+    while todo:  # not by recursion: a graph can be deeper than Python's stack
+        step = todo.pop()
+        name = f"n{numbers[step]}"
+        if isinstance(leaf := getattr(step, "variable", None), Tensor):
+            nodes.append(_node(name, LEAF, names.get(leaf, "tensor"), str(tuple(leaf.shape))))
+        else:
+            nodes.append(_node(name, OPERATION, step.name()))
+        for source, _ in step.next_functions:
+            if source is not None:
+                connect(source, name)
+    style = 'node [shape=box, style=filled, fontname="monospace", fontsize=10, height=0.25]'
+    return AutogradGraph("\n  ".join(["digraph {", "ranksep=0.25", style, *nodes, *edges]) + "\n}\n", len(nodes))
+
+
+def autograd_graph(output: Any, params: nn.Module | Mapping[str, Tensor] | None = None) -> AutogradGraph:
+    """The operations that backward would run from `output`, a tensor or a nest of them.
+
+    `params`, a model or a mapping from names to tensors, names the leaves. `autograd_graph(learn)` gives the graph of
+    the loss on a training batch, and changes nothing.
+    """
+    if hasattr(output, "dls"):
+        return on_first_batch(output, lambda: _loss_graph(output), train=True)
+    return _graph(output, _names({} if params is None else params), "output")
+
+
+def _names(params: nn.Module | Mapping[str, Tensor]) -> dict[Tensor, str]:
+    return {t: name for name, t in (params.named_parameters() if isinstance(params, nn.Module) else params.items())}
+
+
+def _loss_graph(learn: Learner) -> AutogradGraph:
+    learn.around("forward", learn._forward)
+    return _graph(learn.loss, _names(learn.model), "loss")
