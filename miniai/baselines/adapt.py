@@ -1,0 +1,115 @@
+"""Making a config's model, ours or imported, fit the images and classes at hand."""
+
+import importlib
+import inspect
+import pickle
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from miniai.baselines.config import Config, InputError
+from miniai.baselines.models import MODELS, Shape
+from miniai.state import mark_trained
+
+
+def build_model(config: Config, shape: Shape, n_classes: int) -> nn.Module:
+    """The config's model for images of `shape`, with one output a class.
+
+    The model's function gets `shape` and `num_classes` where it names them. Otherwise a first layer made for colour is
+    folded to take grey, and a last layer of another width is replaced.
+    """
+    make = MODELS.get(config.model) or _imported(config.model, config.import_from)
+    try:
+        named = inspect.signature(make).parameters
+        known = {name: value for name, value in (("shape", shape), ("num_classes", n_classes)) if name in named}
+        model = make(**known | config.model_args)
+    except (TypeError, ValueError, KeyError, RuntimeError) as error:
+        raise InputError(f"`model_args` do not suit {config.model}: {error}") from None
+    if not isinstance(model, nn.Module):
+        raise InputError(f"`model`: {config.model} gave a {type(model).__name__}. It must return an nn.Module.")
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    if first is not None and (first.in_channels, first.groups, shape[0]) == (3, 1, 1):
+        first.in_channels, first.weight.data = 1, _for_grey(first.weight.data)
+    if (width := _output_width(model, shape, config.model)) != n_classes:
+        _replace_head(model, width, n_classes, config.model)
+    return model
+
+
+def _imported(path: str, folder: str) -> Callable[..., Any]:
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"`model`: cannot import {path} ({error}). Give {', '.join(MODELS)}, or a path such as my_models.Net."
+        ) from None
+    finally:
+        sys.path.remove(folder)
+
+
+def _for_grey(kernels: Tensor) -> Tensor:
+    """Kernels that answer a grey image as `kernels` answer its copy in three channels."""
+    return kernels.sum(1, keepdim=True)
+
+
+def _output_width(model: nn.Module, shape: Shape, name: str) -> int:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            output = model.eval()(torch.zeros(2, *shape))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise InputError(
+            f"`model`: {name} cannot take images of shape {shape}. Set `data.size` or `data.channels`. ({error})"
+        ) from None
+    for module, training in modes.items():
+        module.training = training
+    if not isinstance(output, Tensor) or output.ndim != 2:
+        raise InputError(f"`model`: {name} must return one tensor, of a row of class scores for each image.")
+    return output.shape[1]
+
+
+def _head(model: nn.Module, width: int) -> str | None:
+    """The name of the last layer with `width` outputs."""
+    layers = [(name, m) for name, m in model.named_modules() if isinstance(m, (nn.Linear, nn.Conv2d))]
+    return next((name for name, layer in reversed(layers) if len(layer.weight) == width), None)
+
+
+def _replace_head(model: nn.Module, width: int, n_classes: int, name: str) -> None:
+    if not (head := _head(model, width)):
+        raise InputError(f"`model`: {name} has {width} outputs for {n_classes} classes. Let it take `num_classes`.")
+    old: Any = model.get_submodule(head)
+    new: nn.Module
+    if isinstance(old, nn.Linear):
+        new = nn.Linear(old.in_features, n_classes, bias=old.bias is not None)
+    else:
+        new = nn.Conv2d(old.in_channels, n_classes, old.kernel_size, old.stride, old.padding, bias=old.bias is not None)
+    model.set_submodule(head, new)
+
+
+def load_weights(model: nn.Module, path: Path, n_classes: int) -> None:
+    """Load a state_dict file. Where it was made for another number of classes, the head keeps its own weights."""
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
+        saved = None
+    if not isinstance(saved, Mapping) or not all(isinstance(value, Tensor) for value in saved.values()):
+        raise InputError(f"{path} is damaged, or is not a file from `torch.save(model.state_dict(), path)`.")
+    saved, head = dict(saved), _head(model, n_classes)
+    for name, own in model.state_dict().items():
+        if name not in saved or saved[name].shape == own.shape:
+            continue
+        if name.rpartition(".")[0] == head:
+            saved[name] = own
+        elif own.ndim == saved[name].ndim == 4 and (saved[name].shape[1], own.shape[1]) == (3, 1):
+            saved[name] = _for_grey(saved[name])
+    try:
+        model.load_state_dict(saved)
+    except RuntimeError as error:
+        raise InputError(f"{path} holds the weights of another model: {str(error)[:300]}") from None
+    mark_trained(model)

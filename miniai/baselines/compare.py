@@ -1,0 +1,91 @@
+"""Several runs side by side."""
+
+import csv
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from miniai.baselines.folder import METRICS, read_config, read_result, seed_folders
+
+SCORES = ("accuracy", "accuracy_flip")
+
+
+def summarise(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One result for several seeds: means and sample deviations, which are null if any seed diverged."""
+    diverged = any(result["status"] == "diverged" for result in results)
+    shared = ("scored_on", "n_train", "n_test", "sample", "epochs", "parameters", "versions", "hardware")
+    summary: dict[str, Any] = {"status": "diverged" if diverged else "finished"}
+    for name in (*SCORES, "setup_seconds", "train_seconds"):
+        values = [result[name] for result in results]
+        summary[name] = None if None in values else statistics.mean(values)
+        summary[f"{name}_std"] = None if None in values else statistics.stdev(values)
+    summary["seconds"] = sum(result["seconds"] for result in results)
+    summary["seeds"] = [result["seed"] for result in results]
+    return summary | {name: results[0][name] for name in shared}
+
+
+def percent(result: dict[str, Any], name: str) -> str:
+    """A score, with its deviation where it is a mean over seeds."""
+    if result[name] is None:
+        return "diverged"
+    spread = result.get(f"{name}_std")
+    return f"{result[name]:.2%}" + ("" if spread is None else f" +- {100 * spread:.2f}")
+
+
+def scored_on(result: dict[str, Any]) -> str:
+    """Which images a result's scores come from."""
+    return f"{result['n_test']:,} {result['scored_on']} images" + " of the sample" * result["sample"]
+
+
+def compare(folders: Sequence[Path], plot: Path) -> None:
+    """Print a Markdown table of finished runs, and save their curves to `plot`."""
+    rows = [("run", "seeds", "epochs", "accuracy", "with flips", "scored on", "training", "set-up")]
+    for folder in folders:
+        result = read_result(folder)
+        scores = (percent(result, name) for name in SCORES)
+        times = (f"{result[name]:.1f} s" for name in ("train_seconds", "setup_seconds"))
+        name, seeds = str(folder).replace("|", r"\|"), str(read_config(folder).seeds)
+        rows.append((name, seeds, str(result["epochs"]), *scores, scored_on(result), *times))  # type: ignore[arg-type]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in (rows[0], ["-" * width for width in widths], *rows[1:]):
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths)) + " |")
+    save_curves({str(folder): list(seed_folders(folder, read_config(folder)).values()) for folder in folders}, plot)
+    print(f"The curves are in {plot}.")
+
+
+def save_curves(runs: dict[str, list[Path]], path: Path) -> None:
+    """Plot the loss and accuracy of each epoch: a colour for each name, and a line for each of its folders."""
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    axes = dict(zip(("loss", "accuracy"), figure.subplots(1, 2)))
+    styles: dict[str, dict[str, Any]] = {
+        "eval": {"marker": "o", "ms": 4},
+        "train": {"ls": "--", "marker": "x", "alpha": 0.6},
+    }
+    for number, folders in enumerate(runs.values()):
+        for rows in map(_rows, folders):
+            for kind, style in styles.items():
+                passes = [row for row in rows if row["train"] == kind]
+                for metric, ax in axes.items():
+                    values = [float(row[metric]) for row in passes]
+                    ax.plot([int(row["epoch"]) + 1 for row in passes], values, color=f"C{number}", **style)
+    for metric, ax in axes.items():
+        ax.set(xlabel="epoch", ylabel=metric)
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    keys = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
+    keys += [Line2D([], [], color="grey", **style) for style in styles.values()]
+    legend = figure.legend(keys, [*runs, "validation", "training"], loc="outside lower center", ncols=3)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    figure.savefig(path)
+
+
+def _rows(folder: Path) -> list[dict[str, str]]:
+    if not (folder / METRICS).exists():  # it diverged in its first pass
+        return []
+    with (folder / METRICS).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))

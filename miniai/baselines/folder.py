@@ -1,0 +1,104 @@
+"""A run's folder.
+
+`config.toml` is written first and `result.json` last, each atomically: so a folder with the first is a run, which can
+be resumed wherever it was killed, and a folder with both is a finished one.
+"""
+
+import json
+import math
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from miniai.baselines.config import Config, InputError, load_config, to_toml
+from miniai.callbacks.files import write_atomically
+from miniai.tensors import map_leaves
+
+CONFIG, DATA, METRICS, WEIGHTS, RESULT = "config.toml", "data.json", "metrics.csv", "model.pt", "result.json"
+_LOCK = ".lock"
+
+
+def numbered_folder(name: str) -> Path:
+    """Make the first of `runs/NAME-1`, `runs/NAME-2` and so on that does not exist."""
+    Path("runs").mkdir(exist_ok=True)
+    numbers = count(1)
+    while True:
+        with suppress(FileExistsError):
+            (folder := Path("runs", f"{name}-{next(numbers)}")).mkdir()
+            return folder
+
+
+def resume_command(folder: Path) -> str:
+    """The command that continues a run, fit to paste into a shell."""
+    return f"miniai train --resume {shlex.quote(str(folder))}"
+
+
+def refuse_if_used(folder: Path) -> None:
+    """Raise unless `folder` is missing, or holds no more than a start that was killed before it had a config."""
+    if (folder / CONFIG).exists():
+        raise InputError(
+            f"{folder} holds an earlier run. Choose another --out, or continue it with `{resume_command(folder)}`."
+        )
+    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder} is not empty. Give --out a new or empty folder.")
+
+
+@contextmanager
+def holding(folder: Path, new: Config | None = None) -> Iterator[None]:
+    """Keep other commands out of a run's folder; with `new`, start a run of that config in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{folder} is in use by a run that is still going. Stop it, or wait for it.") from None
+    with held:
+        if new:
+            refuse_if_used(folder)
+            write_text(folder / CONFIG, to_toml(new))
+        yield
+
+
+def read_config(folder: Path) -> Config:
+    """The resolved config of a run."""
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{folder} is not a run: it has no {CONFIG}. Start one with `miniai train CONFIG --out RUN`.")
+    return load_config(folder / CONFIG)
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """The result of a finished run."""
+    if not (folder / RESULT).exists():
+        read_config(folder)
+        raise InputError(f"{folder} has not finished. Continue it with `{resume_command(folder)}`.")
+    return read_json(folder / RESULT)
+
+
+def seed_folders(folder: Path, config: Config) -> dict[int, Path]:
+    """Where each seed of a run goes."""
+    if config.seeds == 1:
+        return {config.seed: folder}
+    return {seed: folder / f"seed-{seed}" for seed in range(config.seed, config.seed + config.seeds)}
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file whole, or not at all."""
+    write_atomically(path, lambda file: file.write(text.encode()))
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write strict JSON, with null for a number that is not finite."""
+    strict = map_leaves(lambda leaf: None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf, content)
+    write_text(path, json.dumps(strict, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` wrote."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}.") from None

@@ -1,0 +1,82 @@
+"""Using a run's weights: scoring them, and classifying files."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from miniai.baselines.config import Config, InputError
+from miniai.baselines.data import Description, load_data
+from miniai.baselines.folder import DATA, WEIGHTS, read_config, read_json, read_result, seed_folders
+from miniai.baselines.recipe import device_of, on_images, scoring_learner
+from miniai.callbacks.loggers import csv_text
+from miniai.datasets import DataLoaders, load_image
+from miniai.learner import Learner
+from miniai.probes import capture_preds
+
+
+def score(learn: Learner) -> tuple[Tensor, dict[str, Any]]:
+    """The validation predictions, and their scores. `accuracy_flip` averages each image with its mirror image."""
+    preds, targets = capture_preds(learn)
+    mirrored, _ = capture_preds(learn, on_images(lambda x: x.flip(3)))
+    return preds, {
+        "accuracy": (preds.argmax(1) == targets).sum().item() / len(targets),
+        "accuracy_flip": ((preds + mirrored).argmax(1) == targets).sum().item() / len(targets),
+        "loss": torch.nn.functional.cross_entropy(preds, targets).item(),
+    }
+
+
+def _open(folder: Path) -> tuple[Config, Description, dict[str, Any]]:
+    result, config = read_result(folder), read_config(folder)
+    if config.seeds > 1:
+        raise InputError(f"{folder} holds {config.seeds} runs. Choose one: {seed_folders(folder, config)[config.seed]}")
+    if result["status"] == "diverged":
+        raise InputError(f"{folder} diverged, so it has no weights worth using. Train again at a lower `lr`.")
+    # The weights are portable, so a run from a GPU opens on any machine.
+    config = config if config.device == "cpu" else replace(config, device="auto")
+    return config, Description(**read_json(folder / DATA)), result
+
+
+def evaluate(folder: Path, source: str | None = None) -> None:
+    """Score each seed of a run on its own data, or on the validation split of `source`."""
+    for seed_folder in seed_folders(folder, read_config(folder)).values():
+        config, about, recorded = _open(seed_folder)
+        wanted = config.data
+        if source is not None:
+            wanted = replace(wanted, source=source, holdout=0, limit=None, fall_back_to_sample=False)
+        data, device = load_data(wanted, about.shape), device_of(config)
+        if data.about.classes != about.classes:
+            raise InputError(f"{wanted.source} has the classes {data.about.classes}, but the run has {about.classes}.")
+        dls = data.loaders(config.batch_size, device)
+        _, scores = score(scoring_learner(config, about, dls, seed_folder / WEIGHTS, device))
+        print(
+            f"{seed_folder}: accuracy {scores['accuracy']:.2%}, {scores['accuracy_flip']:.2%} with flip averaging, "
+            f"on {len(data.test[1]):,} images. Recorded: {recorded['accuracy']:.2%} and {recorded['accuracy_flip']:.2%}"
+            + ("." if data.about.checksum == about.checksum else ", with other data.")
+        )
+
+
+def predict(folder: Path, images: Sequence[Path]) -> None:
+    """Print the likeliest class of each image file as CSV."""
+    config, about, _ = _open(folder)
+    channels, *size = about.shape
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        for start in range(0, len(images), config.batch_size):
+            try:
+                pixels = [load_image(path, size, channels) for path in images[start : start + config.batch_size]]
+            except ValueError as error:
+                raise InputError(str(error)) from None
+            yield torch.stack(pixels) / 255, torch.zeros(len(pixels), dtype=torch.int64)  # the loss wants a target
+
+    learn = scoring_learner(config, about, DataLoaders(None, batches()), folder / WEIGHTS, device_of(config))
+    best = capture_preds(learn)[0].softmax(1).max(1)
+    names = (about.classes[label] for label in best.indices.tolist())
+    rows = zip(map(str, images), names, (f"{probability:.4f}" for probability in best.values.tolist()))
+    sys.stdout.writelines(
+        csv_text([row]).removesuffix("\r\n") + "\n" for row in [("path", "class", "probability"), *rows]
+    )

@@ -1,0 +1,94 @@
+"""The networks that a config can name. Each takes the images' (channels, height, width) and the number of classes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from miniai.conv import conv
+from miniai.init import init_weights
+from miniai.resnet import ResBlock
+
+Shape = Sequence[int]
+Factory = Callable[[], nn.Module]
+
+_ACTIVATIONS: dict[str, Factory] = {"relu": partial(nn.ReLU, inplace=True), "gelu": nn.GELU}
+_norm = partial(nn.BatchNorm2d, momentum=0.3)  # in so short a run, the default lags behind the weights
+
+
+class Stage(nn.Module):
+    """A convolution and a max pool that halves the map, then a residual branch of `depth` convolutions."""
+
+    def __init__(self, first: nn.Conv2d, depth: int, act: Factory) -> None:
+        super().__init__()
+        width = first.out_channels
+        # Pooling first leaves the norm and the activation a quarter of the work.
+        self.down = nn.Sequential(first, nn.MaxPool2d(2), _norm(width), act())
+        self.branch = nn.Sequential(*(conv(width, width, 3, 1, act, _norm, bias=False) for _ in range(depth)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.down(x)
+        return x + self.branch(x) if self.branch else x
+
+
+class ScaledLinear(nn.Linear):
+    """A linear layer with a quarter of the output, which keeps the first predictions near uniform."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) * 0.25
+
+
+def speednet(
+    shape: Shape,
+    num_classes: int,
+    widths: Sequence[int] = (24, 48, 96),
+    depth: int = 1,
+    stem: int = 0,
+    act: str = "relu",
+) -> nn.Sequential:
+    """A `Stage` for each of `widths`, a global max pool and a linear head. `act` is "relu" or "gelu".
+
+    `stem` is the width of a convolution in front. With none, the first stage's is 5 x 5 and unpadded, which saves a
+    quarter of the arithmetic on 28 x 28 images.
+    """
+    if act not in _ACTIVATIONS:
+        raise ValueError(f"act must be one of {list(_ACTIVATIONS)}, not {act!r}.")
+    channels, *sides = shape
+    sides = [(side if stem else side - 4) >> len(widths) for side in sides]
+    if not widths or min(sides) < 1:
+        raise ValueError(f"images of shape {shape} cannot be halved {len(widths)} times. Raise `data.size`.")
+    layers = [conv(channels, stem, 3, 1, _ACTIVATIONS[act])] if stem else []
+    for ni, nf in pairwise([stem or channels, *widths]):
+        first = nn.Conv2d(ni, nf, 3, padding=1, bias=False) if layers else nn.Conv2d(ni, nf, 5, bias=False)
+        layers.append(Stage(first, depth, _ACTIVATIONS[act]))
+    pool = nn.MaxPool2d((sides[0], sides[1]))  # the adaptive kind has no repeatable backward pass on CUDA
+    return nn.Sequential(*layers, pool, nn.Flatten(), ScaledLinear(widths[-1], num_classes, bias=False))
+
+
+class GlobalMean(nn.Module):
+    """The mean of each channel, which for a 1 x 1 map is its one value."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean((2, 3))
+
+
+def resnet(shape: Shape, num_classes: int, widths: Sequence[int] = (8, 16, 32, 64, 128, 256), ks: int = 3) -> nn.Module:
+    """The ResNet of fast.ai's course: a `ResBlock` of kernel size `ks`, then one of stride 2 for each further width."""
+    model = nn.Sequential(
+        ResBlock(shape[0], widths[0], ks=ks, norm=nn.BatchNorm2d),
+        *(ResBlock(ni, nf, stride=2, norm=nn.BatchNorm2d) for ni, nf in pairwise(widths)),
+        GlobalMean(),
+        nn.Linear(widths[-1], num_classes, bias=False),
+        nn.BatchNorm1d(num_classes),
+    )
+    return model.apply(partial(init_weights, leaky=0.1))
+
+
+def small_cnn(shape: Shape, num_classes: int) -> nn.Sequential:
+    """Five stride-2 convolutions with no norm and torch's default weights: easy to break, and to repair."""
+    blocks = [conv(shape[0], 8, ks=5), conv(8, 16), conv(16, 32), conv(32, 64)]
+    return nn.Sequential(*blocks, conv(64, num_classes, act=False), GlobalMean())
+
+
+MODELS: dict[str, Callable[..., nn.Module]] = {"speednet": speednet, "resnet": resnet, "small_cnn": small_cnn}

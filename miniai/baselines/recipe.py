@@ -1,0 +1,93 @@
+"""From a config to a Learner."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from miniai.accel import CompileCB, CudaGraphCB, DistributedCB, MixedPrecision
+from miniai.augment import CutMixCB, MixUpCB, RandCrop, RandErase, RandFlip
+from miniai.baselines.adapt import build_model, load_weights
+from miniai.baselines.config import AugmentConfig, Config, InputError
+from miniai.baselines.data import Description
+from miniai.callback import Callback
+from miniai.callbacks import EMACB
+from miniai.init import LSUVCB, BatchTransformCB
+from miniai.learner import DeviceCB, Learner, MetricsCB
+from miniai.sgd import LinearDecayCB, Muon, OneCycleCB, fused
+from miniai.tensors import def_device
+
+
+def device_of(config: Config) -> str:
+    """The device that a config asks for."""
+    if config.device not in ("auto", "cpu", def_device):
+        raise InputError(f"`device` is {config.device}, which this machine lacks. Use auto.")
+    return def_device if config.device == "auto" else config.device
+
+
+def scoring_learner(config: Config, about: Description, dls: Any, weights: Path | None, device: str) -> Learner:
+    """The model with all that decides its predictions: what training, `eval` and `predict` share."""
+    model = build_model(config, about.shape, len(about.classes))
+    if weights:
+        load_weights(model, weights, len(about.classes))
+    torch.backends.cudnn.benchmark = not config.deterministic
+    cbs: list[Callback] = [DeviceCB(device, channels_last=config.channels_last)]
+    if config.data.normalize:
+        mean, std = (torch.tensor(values, device=device)[:, None, None] for values in (about.mean, about.std))
+        normalize = on_images(lambda x: (x - mean).div_(std))
+        normalize.order = 0.5  # after the augmentation, so that what a shift brings in is black
+        cbs.append(normalize)
+    if config.precision == "mixed" or (config.precision == "auto" and device == "cuda"):
+        cbs.append(MixedPrecision())
+    loss_func = partial(nn.functional.cross_entropy, label_smoothing=config.label_smoothing)
+    return Learner(model, dls, loss_func, config.lr, cbs, _opt_func(config))
+
+
+def accuracy(preds: Tensor, targets: Tensor) -> Tensor:
+    """The share of rows whose highest score is the target's."""
+    return (preds.argmax(1) == targets).float().mean()
+
+
+def training_callbacks(config: Config) -> list[Callback]:
+    """What a config adds for the fit."""
+    optional: list[tuple[Any, Callable[[], Callback]]] = [
+        (config.lsuv, LSUVCB),
+        (config.schedule == "linear", LinearDecayCB),
+        (config.schedule == "one_cycle", OneCycleCB),
+        (config.augment.mix == "cutmix", CutMixCB),
+        (config.augment.mix == "mixup", MixUpCB),
+        (config.ema, partial(EMACB, config.ema)),
+        (config.compile, CompileCB),
+        (config.cuda_graph, CudaGraphCB),
+    ]
+    cbs = [MetricsCB(accuracy=accuracy), DistributedCB(), on_images(_augmentation(config.augment), on_val=False)]
+    return cbs + [make() for wanted, make in optional if wanted]
+
+
+def on_images(transform: Callable[[Tensor], Tensor], on_val: bool = True) -> BatchTransformCB:
+    """A callback that applies `transform` to the images of each batch."""
+    return BatchTransformCB(lambda batch: (transform(batch[0]), *batch[1:]), on_val=on_val)
+
+
+def _augmentation(config: AugmentConfig) -> nn.Module:
+    steps = nn.Sequential()
+    if config.flip:
+        steps.append(RandFlip())
+    if config.shift:
+        steps.append(RandCrop(config.shift))
+    if config.erase:
+        steps.append(RandErase(config.erase, max_num=1))
+    return steps
+
+
+def _opt_func(config: Config) -> Callable[..., Any]:
+    momentum, decay = config.momentum, config.weight_decay
+    if config.optimizer == "muon":
+        own = {"adamw_lr": config.adamw_lr, "renormalise": config.renormalise, "ns_steps": 3}
+        return partial(Muon, momentum=momentum, weight_decay=decay, **own)  # type: ignore[arg-type]
+    if config.optimizer == "adamw":
+        return fused(partial(optim.AdamW, betas=(momentum, 0.999), weight_decay=decay))
+    return fused(partial(optim.SGD, momentum=momentum, weight_decay=decay))

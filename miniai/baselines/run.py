@@ -1,0 +1,150 @@
+"""Training a config into a folder, from the start or from wherever it was stopped."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from miniai.accel import join_world
+from miniai.activations import ActivationStats
+from miniai.baselines import folder as files
+from miniai.baselines.compare import summarise
+from miniai.baselines.config import Config, InputError
+from miniai.baselines.data import Data, load_data
+from miniai.baselines.models import MODELS
+from miniai.baselines.recipe import device_of, scoring_learner, training_callbacks
+from miniai.baselines.report import announce, save_results
+from miniai.baselines.stopwatch import Stopwatch
+from miniai.callback import World, say
+from miniai.callbacks import CheckpointCB, CSVLoggerCB, StopOnNaNCB
+from miniai.learner import Learner, ProgressCB
+from miniai.state import set_seed
+
+RECORDED_STEPS = 100  # about this many batches of a run get activation statistics
+
+
+class _Stopped(Exception):
+    """A signal ended the fit at a checkpoint. The argument is the signal's number."""
+
+
+def train(config: Config, out: Path | None, name: str, began: float) -> int:
+    """Start a run in `out`, or else in `runs/NAME-N`. Returns the exit status."""
+    world = join_world()
+    if out and world.is_main:
+        files.refuse_if_used(out)
+    data = load_data(config.data)
+    config = replace(config, data=data.config, weights=config.weights and _absolute(config.weights))
+    if config.model not in MODELS:
+        config = replace(config, import_from=_absolute(config.import_from))
+    learn = _learner(config, data)  # before the folder is made, so that a mistake leaves nothing behind
+    folder = world.gather(out or files.numbered_folder(name) if world.is_main else None)[0]
+    with _holding(world, folder, config):
+        return _run_seeds(world, folder, config, data, began, learn)
+
+
+def resume(folder: Path, began: float) -> int:
+    """Continue the run in `folder`. Returns the exit status."""
+    world, config = join_world(), files.read_config(folder)
+    with _holding(world, folder, None):
+        if _is_finished(world, folder):
+            if world.is_main:
+                print(f"{folder} has already finished.")
+            return _conclude(world, folder)
+        return _run_seeds(world, folder, config, load_data(config.data), began, None)
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
+@contextmanager
+def _holding(world: World, folder: Path, new: Config | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        if world.is_main:
+            stack.enter_context(files.holding(folder, new))
+        world.gather(None)  # no process starts before the folder is ours
+        yield
+
+
+def _is_finished(world: World, folder: Path) -> bool:
+    return world.gather((folder / files.RESULT).exists())[0]
+
+
+def _conclude(world: World, folder: Path) -> int:
+    if not world.is_main:
+        return 0
+    result = files.read_result(folder)
+    announce(folder, result)
+    return int(result["status"] == "diverged")
+
+
+def _learner(config: Config, data: Data) -> Learner:
+    set_seed(config.seed, config.deterministic)
+    device = device_of(config)
+    weights = Path(config.weights) if config.weights else None
+    return scoring_learner(config, data.about, data.loaders(config.batch_size, device), weights, device)
+
+
+def _run_seeds(world: World, folder: Path, config: Config, data: Data, began: float, learn: Learner | None) -> int:
+    """Run each seed that has not finished. `learn` is the first one's, if that is made already."""
+    parts = files.seed_folders(folder, config)
+    try:
+        for seed, part in parts.items():
+            own = replace(config, seed=seed, seeds=1)
+            if part == folder:
+                _run(world, folder, own, data, learn or _learner(own, data), began)
+            elif not _is_finished(world, part):
+                with _holding(world, part, None if (part / files.CONFIG).exists() else own):
+                    _run(world, part, own, data, learn or _learner(own, data), began)
+                _conclude(world, part)
+            learn, began = None, time.perf_counter()
+    except _Stopped as stop:
+        if world.is_main:
+            print(f"Stopped. Continue with: {files.resume_command(folder)}")
+        return 128 + stop.args[0]
+    if len(parts) > 1 and world.is_main:
+        files.write_json(folder / files.RESULT, summarise([files.read_result(part) for part in parts.values()]))
+    return _conclude(world, folder)
+
+
+def _run(world: World, folder: Path, config: Config, data: Data, learn: Learner, began: float) -> None:
+    if world.is_main:
+        if not (folder / files.DATA).exists():
+            files.write_json(folder / files.DATA, asdict(data.about))
+        elif files.read_json(folder / files.DATA) != asdict(data.about):
+            raise InputError(f"{config.data.source} has changed since {folder} began. Restore it, or start a new run.")
+        say(learn, f"Training {config.model} on {len(data.train[1]):,} images of {config.data.source}, in {folder}")
+    checkpoint = CheckpointCB(folder, config.checkpoint_every, resume=True)
+    stopwatch, guard, stats = Stopwatch(began), StopOnNaNCB(), _statistics(config, learn) if config.stats else None
+    records = [checkpoint, stopwatch, guard, CSVLoggerCB(folder / files.METRICS), ProgressCB(), stats]
+    with _on_stop_signals(checkpoint.request_stop) as signals:
+        learn.fit(config.epochs, cbs=[*training_callbacks(config), *records])
+    if checkpoint.stopped or world.any(bool(signals)):  # one may come after the last batch
+        raise _Stopped(signals[0] if signals else signal.SIGTERM)
+    if world.is_main:
+        save_results(folder, config, data, learn, stats, stopwatch, guard.stopped, world.size)
+
+
+def _statistics(config: Config, learn: Learner) -> ActivationStats:
+    replayed = config.compile or (config.cuda_graph and device_of(config) == "cuda")  # then no step can differ
+    return ActivationStats(every=1 if replayed else max(1, config.epochs * len(learn.dls.train) // RECORDED_STEPS))
+
+
+@contextmanager
+def _on_stop_signals(stop: Callable[[], None]) -> Iterator[list[int]]:
+    """Call `stop` on Ctrl-C or SIGTERM, and list the signals. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def handle(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received and join_world().size == 1:  # torchrun repeats the first
+            raise KeyboardInterrupt
+        received.append(number)
+        stop()
+
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield received

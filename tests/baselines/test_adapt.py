@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+
+from miniai.baselines.adapt import build_model, load_weights
+from miniai.baselines.config import Config, InputError
+from miniai.baselines.models import MODELS
+
+RESNET18 = Config(model="torchvision.models.resnet18")
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 64, 64), (3, 17, 45)])
+def test_our_models_take_any_images_and_classes(name, shape):
+    model = build_model(Config(model=name), shape, 7)
+    assert model.training and model(torch.randn(2, *shape)).shape == (2, 7)
+
+
+def test_images_too_small_for_the_model_are_named():
+    with pytest.raises(InputError, match=r"data\.size"):
+        build_model(Config(), (1, 8, 8), 2)
+
+
+def test_colour_weights_with_another_head_give_the_same_features_on_grey_images():
+    pretrained = torchvision.models.resnet18().eval()
+    torch.save(pretrained.state_dict(), "pretrained.pt")
+    model = build_model(RESNET18, (1, 32, 32), 3).eval()
+    load_weights(model, Path("pretrained.pt"), 3)
+    x = torch.randn(2, 1, 32, 32)
+    assert model(x).shape == (2, 3)
+    model.fc = pretrained.fc = torch.nn.Identity()
+    torch.testing.assert_close(model(x), pretrained(x.expand(-1, 3, -1, -1)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_convolution_as_the_head_is_replaced():
+    model = build_model(Config(model="torchvision.models.squeezenet1_1"), (3, 32, 32), 4)
+    assert model(torch.randn(2, 3, 32, 32)).shape == (2, 4)
+
+
+def test_weights_of_another_model_or_a_damaged_file_are_refused():
+    torch.save(build_model(Config(model_args={"widths": [4]}), (1, 28, 28), 2).state_dict(), "other.pt")
+    Path("cut.pt").write_bytes(Path("other.pt").read_bytes()[:500])
+    model = build_model(Config(), (1, 28, 28), 2)
+    for name, cause in (("other.pt", "another model"), ("cut.pt", "damaged"), ("tiny.toml", "damaged")):
+        with pytest.raises(InputError, match=cause):
+            load_weights(model, Path(name), 2)
