@@ -59,7 +59,8 @@ def opened(path: Path) -> Iterator[Image]:
     from PIL import Image
 
     try:
-        with Image.open(path) as image:
+        # Given a path, PIL maps the file into memory, which garbles a rotated TIFF.
+        with path.open("rb") as file, Image.open(file) as image:
             yield image
     except FileNotFoundError:
         raise

@@ -35,7 +35,7 @@ def image_table(pixels: np.ndarray, labels: np.ndarray, class_names: Sequence[st
     files[:, : len(header)] = np.frombuffer(header, np.uint8)
     files[:, len(header) :] = pixels.reshape(n, -1)
     chunks = []
-    for part in np.array_split(files, -(-files.size // _CHUNK_BYTES)):
+    for part in np.array_split(files, min(n, -(-files.size // _CHUNK_BYTES))):
         offsets = np.arange(len(part) + 1, dtype=np.int32) * part.shape[1]
         blobs = pa.Array.from_buffers(pa.binary(), len(part), [None, pa.py_buffer(offsets), pa.py_buffer(part)])
         chunks.append(pa.StructArray.from_arrays([blobs, pa.nulls(len(part), pa.string())], ["bytes", "path"]))
@@ -50,6 +50,12 @@ def read_pixels(column: Any) -> np.ndarray | None:
     """An Arrow column of images as uint8 (N, H, W, C), if all are plain PGM, PPM or PNG files of one shape."""
     import pyarrow as pa
 
+    if column.nbytes > _CHUNK_BYTES and len(column) > 1:  # too much to join into one Arrow array
+        first_half = read_pixels(column[: len(column) // 2])
+        second_half = None if first_half is None else read_pixels(column[len(column) // 2 :])
+        if first_half is None or second_half is None or first_half.shape[1:] != second_half.shape[1:]:
+            return None
+        return np.concatenate([first_half, second_half])
     images = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     blobs = images.field("bytes")
     if not len(blobs) or images.null_count or blobs.null_count or blobs.type != pa.binary():

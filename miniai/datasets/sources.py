@@ -162,7 +162,7 @@ def _from_tables(dd: Any) -> tuple[list[_Images], Sequence[str]]:
 def _from_column(column: Any, labels: np.ndarray) -> _Images:
     from datasets import Image
 
-    if column.nbytes < 2**30 and (pixels := read_pixels(column)) is not None:
+    if (pixels := read_pixels(column)) is not None:
         return _from_arrays(pixels, labels)
 
     def decode(i: int) -> Any:

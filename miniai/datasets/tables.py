@@ -81,7 +81,8 @@ class Layout:
                 f"Give it one mode: `.cast_column({name!r}, datasets.Image(mode='RGB'))`."
             )
         pixels = stack_column([to_pixels(image, None, channels) for image in images], name)
-        return pixels.permute(0, 3, 1, 2).contiguous()
+        # `contiguous()` would leave one channel with strides that convolutions take for channels-last.
+        return pixels.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def stack_masks(images: Sequence[Any], name: str) -> Tensor:
@@ -138,7 +139,9 @@ def _numbers(array: Any) -> np.ndarray | None:
     if array.null_count:
         return None
     if pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or pa.types.is_boolean(array.type):
-        return array.to_numpy(zero_copy_only=False)
+        values = array.to_numpy(zero_copy_only=False)
+        # As Python's ints would be collated; losses take no other width.
+        return values.astype(np.int64) if values.dtype.kind in "iu" and values.dtype != np.uint8 else values
     if not hasattr(array, "value_lengths") or np.ptp(array.value_lengths().to_numpy()):
         return None
     inner = _numbers(array.flatten()) if len(array[0]) else None

@@ -1,0 +1,235 @@
+import multiprocessing
+import pickle
+import random
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, default_collate
+from torchvision.transforms.functional import to_tensor
+
+from miniai.datasets import DataLoaders, collate_padded, inplace
+from miniai.datasets.resident import ResidentLoader
+from miniai.datasets.stream import StreamLoader
+from tests.datasets.tables import NAMES, assert_same, both, noise, of, passes, table, tables, to_tensors
+
+from_dd = DataLoaders.from_dd
+# A machine with one core gets a warning from torch, and a process with threads one from Python.
+uses_workers = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*multi-threaded.*fork")
+
+
+def pairs(rows):
+    return tuple(default_collate(rows).values())
+
+
+def tutorial_way(dd):
+    dd = dd.with_transform(to_tensors)
+    return DataLoaders(
+        DataLoader(dd["train"], 4, shuffle=True, collate_fn=pairs), DataLoader(dd["test"], 8, collate_fn=pairs)
+    )
+
+
+def first(dd, **kw):
+    return next(iter(from_dd(dd, 50, **kw).valid))
+
+
+@pytest.mark.parametrize("shape", [(6, 5), (6, 5, 3)])
+@pytest.mark.parametrize(
+    ("transform", "options", "kind"),
+    [
+        (False, {}, ResidentLoader),
+        (False, {"max_bytes": 100}, StreamLoader),
+        (False, {"cache": False}, StreamLoader),
+        (True, {}, StreamLoader),
+        (True, {"max_bytes": 100}, StreamLoader),
+        (True, {"cache": True}, ResidentLoader),
+        (True, {"cache": True, "max_bytes": 100}, StreamLoader),
+    ],
+)
+def test_every_path_gives_the_batches_of_the_tutorial_way(shape, transform, options, kind):
+    dd = tables(*shape)
+    dd["train"] = dd["train"].shuffle(seed=0).select(range(18))
+    dls = from_dd(dd.with_transform(to_tensors) if transform else dd, 4, **options)
+    assert type(dls.train) is kind
+    assert dls.class_names == NAMES
+    assert_same(passes(dls), passes(tutorial_way(dd)))
+
+
+def test_a_saved_table_of_jpegs(tmp_path):
+    paths = [str(tmp_path / f"{i}.jpg") for i in range(6)]
+    for path, pixels in zip(paths, noise(6, 8, 8, 3)):
+        Image.fromarray(pixels).save(path)
+    of(image=paths, label=list(range(6))).cast_column("image", datasets.Image()).save_to_disk(str(tmp_path / "saved"))
+    dd = datasets.load_from_disk(str(tmp_path / "saved"))
+    for source in dd, dd.with_transform(to_tensors):
+        assert_same(passes(from_dd(source, 4)), passes(tutorial_way(dd)))
+
+
+def test_a_transform_gets_fresh_pil_images_on_every_batch_and_nothing_is_decoded_again(monkeypatch):
+    seen = []
+
+    @inplace
+    def scribble(batch):
+        seen.extend(image.getpixel((0, 0)) for image in batch["image"])
+        for image in batch["image"]:
+            image.load()[0, 0] = 0
+
+    dl = from_dd(tables().with_transform(scribble), 4).valid
+    assert not seen
+    monkeypatch.setattr(Image, "open", None)
+    assert all(not x[:, 0, 0, 0].any() for _ in range(2) for x, _ in dl)
+    assert seen == 2 * noise(9, 6, 5, seed=1)[:, 0, 0].tolist()
+
+
+@pytest.mark.parametrize("mode", ["P", "RGBA", "1"])
+def test_a_transform_sees_the_images_own_mode(mode):
+    dd = of(image=[Image.new(mode, (4, 4))] * 2, label=[0, 1])
+    assert first(dd.with_transform(lambda batch: {"mode": [im.mode for im in batch["image"]]})) == ([mode] * 2,)
+
+
+def test_a_transform_that_adds_a_column():
+    @inplace
+    def add(batch):
+        batch["pixel_values"] = [to_tensor(image) for image in batch["image"]]
+
+    assert_same(first(tables().with_transform(add)), first(tables()))
+
+
+def test_a_transform_of_some_columns():
+    dd = tables().with_transform(to_tensors, columns=["image"], output_all_columns=True)
+    assert_same(first(dd), first(tables()))
+
+
+def test_a_transform_that_returns_nothing():
+    with pytest.raises(TypeError, match="@inplace"):
+        first(tables().with_transform(lambda batch: None))
+
+
+@pytest.mark.parametrize("cache", [None, True])
+def test_a_format_counts_as_a_transform(cache):
+    x, _ = first(tables().with_format("torch"), cache=cache)
+    assert_same(x, torch.tensor(noise(9, 6, 5, seed=1))[:, None])
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()), random.Random(0).random])
+def test_caching_a_random_transform_is_refused(draw):
+    @inplace
+    def maybe_flip(batch):
+        x = torch.stack([to_tensor(image) for image in batch["image"]])
+        batch["image"] = x.flip(-1) if draw() < 0.5 else x
+
+    with pytest.raises(ValueError, match="freeze"):
+        from_dd(tables().with_transform(maybe_flip), 4, cache=True)
+
+
+@uses_workers
+def test_spawned_workers_give_the_same_batches_and_end():
+    dd = tables().with_transform(to_tensors)
+    spawned = from_dd(dd, 4, num_workers=2, multiprocessing_context="spawn")
+    spawned.valid = from_dd(dd, 4).valid  # starting workers takes seconds
+    assert_same(passes(spawned, 1), passes(from_dd(dd, 4), 1))
+    assert not multiprocessing.active_children()
+
+
+@uses_workers
+def test_persistent_workers_keep_the_order():
+    dd = tables().with_transform(to_tensors)
+    dls = from_dd(dd, 4, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    assert_same(passes(dls), passes(from_dd(dd, 4)))
+
+
+def test_a_local_function_can_go_to_a_worker():
+    factor = 3
+    dd = of(x=[1.0, 2.0], y=[0, 1]).with_transform(lambda batch: batch | {"x": [factor * x for x in batch["x"]]})
+    assert pickle.loads(pickle.dumps(from_dd(dd, 2).train.dataset))[-1] == {"x": 6.0, "y": 1}
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "expected"),
+    [
+        (["test", "train"], {}, ("train", "test")),
+        (["test", "val", "train"], {}, ("train", "val")),
+        (["train", "test", "validation"], {}, ("train", "validation")),
+        (["a", "b"], {"train": "b", "valid": "a"}, ("b", "a")),
+        (["train"], {}, ("train", None)),
+    ],
+)
+def test_splits_are_chosen_by_name(names, options, expected):
+    dls = from_dd({name: datasets.Dataset.from_dict({"x": [i]}) for i, name in enumerate(names)}, 1, **options)
+    assert tuple(dl and names[next(iter(dl))[0]] for dl in (dls.train, dls.valid)) == expected
+
+
+def test_the_image_is_the_input_whatever_the_columns():
+    split = tables()["test"]
+    for other in split.select_columns(["label", "image"]), split.add_column("file", list("abcdefghi")):
+        assert_same(first(both(other)), first(both(split)))
+
+
+def test_columns_and_dict_batches():
+    dd = of(y=[0, 1], id=[7, 8], a=[[1.0, 2.0], [3.0, 4.0]], b=np.array([5, 6], np.int32))
+    a, b, y = torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([5, 6]), torch.tensor([0, 1])
+    assert_same(first(dd), (a, b, y))
+    assert_same(first(dd, columns=["b", "a"]), (b, a))
+    assert_same(first(dd, as_tuple=False, columns=["a", "y"]), {"a": a, "y": y})
+    assert first(of(text=["p", "q"], y=[0, 1]), as_tuple=False)["text"] == ["p", "q"]
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": False}])
+def test_masks_and_tokens_are_never_rescaled(options):
+    pixels = noise(3, 4, 5)
+    images = [Image.fromarray(image) for image in pixels]
+    expected = torch.tensor(pixels)
+    assert_same(first(of(mask=images, image=images), **options), (expected[:, None] / 255, expected.long()))
+    features = datasets.Features(tokens=datasets.Array2D((4, 5), "uint8"), label=datasets.Value("uint8"))
+    dd = both(datasets.Dataset.from_dict({"tokens": pixels, "label": [1, 2, 3]}, features))
+    assert_same(first(dd, **options), (expected, torch.tensor([1, 2, 3])))
+
+
+def test_grey_images_among_colour_ones():
+    dd = both(table([noise(4, 4), noise(4, 4), noise(4, 4, 3)]))
+    assert_same(list(from_dd(dd, 1, cache=False).valid), list(from_dd(dd, 1).valid))
+    assert_same(first(dd)[0][0], (torch.tensor(noise(4, 4)) / 255).expand(3, 4, 4))
+
+
+def test_images_of_unequal_size_stream():
+    dd = both(table([noise(4 + i, 6) for i in range(6)]))
+    cropped = dd.with_transform(lambda batch: batch | {"image": [im.crop((0, 0, 4, 4)) for im in batch["image"]]})
+    assert_same(first(cropped), first(both(table([noise(4 + i, 6)[:4, :4] for i in range(6)]))))
+    with pytest.raises(ValueError, match="'image' differ in shape"):
+        first(dd)
+
+
+def test_sequences_with_a_collate_function():
+    x, lengths, y = first(of(label=[0, 1], tokens=[[1, 2, 3], [4]]), collate_fn=collate_padded)
+    assert (x.tolist(), lengths, y.tolist()) == ([[1, 2, 3], [4, 0, 0]], [3, 1], [0, 1])
+
+
+def test_iterable_tables_stream_and_are_shuffled_anew():
+    dd = tables()
+    iterable = {name: split.to_iterable_dataset() for name, split in dd.items()}
+    assert_same(passes(from_dd(iterable, 7, shuffle=False))[0], passes(from_dd(dd, 7, shuffle=False))[0])
+    dls = from_dd({"train": of(x=list(range(30)))["train"].to_iterable_dataset()}, 30)
+    once, again = (next(iter(dls.train))[0].tolist() for _ in range(2))
+    assert once != again
+    assert sorted(once) == sorted(again) == list(range(30))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: of(a=[1], b=[2], c=[3]), {}, r"\['a', 'b', 'c'\]"),
+        (lambda: of(a=[1]), {"columns": ["z"]}, r"\['z'\]"),
+        (lambda: of(a=[1.0, None]), {}, "'a' has missing"),
+        (lambda: of(a=[[1], [1, 2]]), {}, "collate_padded"),
+        (lambda: of(a=[]), {}, "no rows"),
+        (lambda: of(a=[1]), {"valid": "dev"}, "validate on"),
+        (lambda: of(a=[1]), {"num_worker": 2}, "num_worker"),
+        (lambda: of(a=[1])["train"], {}, "train_test_split"),
+        (lambda: both(table([noise(2, 2)] * 64 + [noise(2, 2, 3)])), {}, "cast_column"),
+    ],
+)
+def test_bad_input(make, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        first(make(), **options)
