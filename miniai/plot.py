@@ -109,6 +109,8 @@ def get_grid(
     ncols = ncols or math.ceil(n / nrows)
     if nrows * ncols < n:
         raise ValueError(f"A grid of {nrows} x {ncols} cannot hold {n} plots. Leave out `nrows` or `ncols`.")
+    if title is not None:
+        kw.setdefault("layout", "tight")  # makes room for the title
     fig, axes = subplots(nrows, ncols, **kw)
     for spare in axes.flat[n:]:
         spare.set_axis_off()
@@ -128,6 +130,7 @@ def show_images(
     images = list(ims)
     labels = list(titles) if isinstance(titles, (Tensor, np.ndarray)) else listify(titles)
     colours = {name: kw.pop(name) for name in ("cmap", "vmin", "vmax") if name in kw}
+    kw.setdefault("layout", "tight")  # makes room for the titles
     _, axes = get_grid(len(images), nrows, ncols, **kw)
     for image, ax, label in zip(images, axes.flat, labels + [None] * len(images)):
         show_image(image, ax, title=label, **colours)

@@ -10,7 +10,7 @@ from miniai.tensors import TARGET_KEYS
 
 VALID_SPLITS = ("validation", "valid", "val", "test")
 _ROW_NUMBERS = ("id", "idx", "index", "__index_level_0__")
-_MASK_NAME = re.compile(r"mask|label|annotation|segmentation|^seg", re.IGNORECASE)
+_MASK_NAME = re.compile(r"(?<![a-z])(mask|label|annotation|seg|segmentation)s?(?![a-z])", re.IGNORECASE)
 
 
 def pick_splits(dd: Any, train: str | None = None, valid: str | None = None) -> tuple[str, str | None]:

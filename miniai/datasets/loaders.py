@@ -16,7 +16,7 @@ from miniai.datasets.columns import class_names, pick_splits
 from miniai.datasets.order import check_batch_size
 from miniai.datasets.resident import ResidentLoader, TensorRows, tensor_rows
 from miniai.datasets.stream import IterableLoader, StreamLoader, as_it_is
-from miniai.datasets.tables import Layout, TableBatches
+from miniai.datasets.tables import PROBE_ROWS, Layout, TableBatches
 from miniai.tensors import listify
 
 MEMORY_BUDGET = 4 * 2**30
@@ -85,6 +85,8 @@ class DataLoaders:
         if cache and loader_kw.get("collate_fn"):
             raise ValueError("cache=True makes batches without a `collate_fn`. Leave out one of the two.")
         train, valid = pick_splits(dd, train, valid)
+        if not hasattr(dd[train], "features"):
+            raise TypeError(f"from_dd takes `datasets` tables, not a {type(dd[train]).__name__}. Use get_dls for that.")
         layout = Layout.of(dd[train], listify(columns) or None, as_tuple, loader_kw.pop("collate_fn", None))
 
         def loader(split: str, size: int, training: bool) -> Any:
@@ -107,7 +109,9 @@ def _prepare(source: TableBatches, cache: bool | None, batch_size: int, max_byte
     if (source.is_plain or source.transform) and source.decoded_bytes() <= max_bytes:
         with suppress(UnevenError):
             if source.is_plain:
-                return source.layout.rows(source.arrow(slice(None)))
+                # The first rows show most tables that cannot be resident, at little cost.
+                head = source.layout.rows(source.arrow(slice(0, PROBE_ROWS)))
+                return None if head is None else source.layout.rows(source.arrow(slice(None)))
             source.decode_once()
     return cached_rows(source, batch_size, max_bytes) if cache and not source.is_plain else None
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 import struct
 import uuid
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -79,34 +82,42 @@ def _view_netpbm(blobs: Any, header: re.Match[bytes]) -> np.ndarray | None:
 
 
 def _decode_pngs(blobs: Any, header: bytes) -> np.ndarray | None:
-    """Opening a small PNG costs more than decoding it, so this joins many into one tall image and decodes that."""
-    from PIL import Image
-
     width, height, depth, colour, _, _, interlaced = struct.unpack(">IIBBBBB", header[16:29])
-    if depth != 8 or colour not in _PNG_MODES or interlaced:
-        return None
-    mode = _PNG_MODES[colour]
-    blank = bytes(1 + width * len(mode))  # a PNG row may refer to the one above, which for the first is all zeros
-    size = height * len(blank)
-    if not 0 < size <= _STRIP_BYTES:
+    mode = _PNG_MODES.get(colour, "")
+    if depth != 8 or interlaced or not 0 < height * width * len(mode) <= _STRIP_BYTES:
         return None
     pixels = np.empty((len(blobs), height, width, len(mode)), np.uint8)
-    step = _STRIP_BYTES // size
-    for start in range(0, len(blobs), step):
-        files = blobs[start : start + step].to_pylist()
-        # Only files of a header, one data chunk and the end mark: any other chunk may change the picture.
-        if not all(file.startswith(header + (max(len(file) - 57, 0)).to_bytes(4) + b"IDAT") for file in files):
-            return None
-        try:
-            rows = [zlib.decompressobj().decompress(file[41:-16], size + 1) for file in files]
-            if set(map(len, rows)) != {size}:
-                return None
-            joined = zlib.compress(blank + blank.join(rows), 0)
-            strip = Image.frombytes(mode, (width, len(rows) * (height + 1)), joined, "zip", mode)
-        except (zlib.error, ValueError):
-            return None  # PIL will say what is wrong with the file
-        pixels[start : start + step] = np.asarray(strip).reshape(len(rows), height + 1, width, -1)[:, 1:]
-    return pixels
+    return pixels if all(in_threads(partial(_decode_strip, blobs, header, mode, pixels), pixels)) else None
+
+
+def _decode_strip(blobs: Any, header: bytes, mode: str, pixels: np.ndarray, part: slice) -> bool:
+    """Opening a small PNG costs more than decoding it, so this joins many into one tall image and decodes that."""
+    import pyarrow as pa
+    from PIL import Image
+
+    files, (n, height, width, channels) = blobs[part].to_pylist(), pixels[part].shape
+    # Only files of a header, one data chunk and the end mark: any other chunk may change the picture.
+    if not all(file.startswith(header + max(len(file) - 57, 0).to_bytes(4) + b"IDAT") for file in files):
+        return False
+    # A PNG row may refer to the one above it, so each image gets a row of zeros on top.
+    rows = np.zeros((n, 1 + height, 1 + width * channels), np.uint8)
+    try:
+        # Arrow inflates a run of zlib streams in one call, without the GIL.
+        stream = pa.CompressedInputStream(pa.py_buffer(b"".join([file[41:-16] for file in files])), "gzip")
+        rows[:, 1:] = np.frombuffer(stream.read(rows[:, 1:].size + 1), np.uint8).reshape(rows[:, 1:].shape)
+        strip = Image.frombytes(mode, (width, n * (1 + height)), zlib.compress(rows.data, 0), "zip", mode)
+    except (OSError, ValueError):
+        return False  # PIL will say what is wrong with the file
+    pixels[part] = np.asarray(strip).reshape(n, 1 + height, width, channels)[:, 1:]
+    return True
+
+
+def in_threads(fill: Callable[[slice], Any], pixels: np.ndarray) -> list[Any]:
+    """Call `fill` on slices of at most a megabyte of `pixels`, side by side. Decoders work without the GIL."""
+    threads = min(8, os.cpu_count() or 1)
+    step = max(1, min(_STRIP_BYTES // pixels[0].size, len(pixels) // threads))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(fill, [slice(start, start + step) for start in range(0, len(pixels), step)]))
 
 
 def as_pil_images(pixels: np.ndarray) -> list[Any]:

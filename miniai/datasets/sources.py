@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +15,7 @@ from miniai.datasets.fashion import FASHION_CLASSES, fashion_mnist_arrays, split
 from miniai.datasets.folders import scan_folder
 from miniai.datasets.idx import Split, find_idx_files, read_splits
 from miniai.datasets.images import Size, checked_shape, count_channels, file_pixels, opened, to_pixels
-from miniai.datasets.pixels import read_pixels
+from miniai.datasets.pixels import in_threads, read_pixels
 
 if TYPE_CHECKING:
     from datasets import DatasetDict
@@ -150,7 +148,7 @@ def _from_tables(dd: Any) -> tuple[list[_Images], Sequence[str]]:
         raise ValueError(f"Column {label!r} holds no classes. They must be whole numbers or names.")
     order = range(features[label].num_classes) if label in classes else sorted(known)
     number = {value: i for i, value in enumerate(order)}
-    splits = []
+    splits: list[_Images] = []
     for table, column in zip(tables, values):
         labels = np.array([number.get(value, -1) for value in column])
         if (labelled := labels >= 0).any() and len(splits) < 2:
@@ -187,12 +185,11 @@ def _read_all(split: _Images, shape: Shape, channels: int) -> np.ndarray:
         return split.pixels
     pixels = np.empty((len(split.labels), *shape, channels), np.uint8)
 
-    def fill(start: int) -> None:
-        for i in range(start, min(start + 32, len(pixels))):
+    def fill(part: slice) -> None:
+        for i in range(len(pixels))[part]:
             pixels[i] = split.read(i, shape, channels)
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # PIL decodes and scales without the GIL
-        list(pool.map(fill, range(0, len(pixels), 32)))
+    in_threads(fill, pixels)
     return pixels
 
 

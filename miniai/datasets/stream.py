@@ -30,7 +30,8 @@ def _moved(batches: Any, device: Any) -> Any:
 class StreamLoader(DataLoader):
     """A DataLoader in the order of a resident one. Its `batch_sampler` may be replaced; batches go to `device`."""
 
-    __setattr__ = object.__setattr__  # DataLoader forbids setting `batch_sampler` and `batch_size`
+    def __setattr__(self, attr: str, val: Any) -> None:
+        object.__setattr__(self, attr, val)  # DataLoader forbids setting `batch_sampler` and `batch_size`
 
     def __init__(self, dataset: Any, batch_size: int, training: bool, device: Any, options: dict[str, Any]) -> None:
         order = batch_order(len(dataset), batch_size, training, options)

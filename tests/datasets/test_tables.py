@@ -6,14 +6,18 @@ import datasets
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
+from torch import nn
 from torch.utils.data import DataLoader, default_collate
 from torchvision.transforms.functional import to_tensor
 
 from miniai.datasets import DataLoaders, collate_padded, inplace
 from miniai.datasets.resident import ResidentLoader
 from miniai.datasets.stream import StreamLoader
+from miniai.learner import MomentumLearner
 from tests.datasets.tables import NAMES, assert_same, both, noise, of, passes, table, tables, to_tensors
+from tests.helpers import assert_same_weights
 
 from_dd = DataLoaders.from_dd
 # A machine with one core gets a warning from torch, and a process with threads one from Python.
@@ -181,7 +185,7 @@ def test_masks_and_tokens_are_never_rescaled(options):
     pixels = noise(3, 4, 5)
     images = [Image.fromarray(image) for image in pixels]
     expected = torch.tensor(pixels)
-    assert_same(first(of(mask=images, image=images), **options), (expected[:, None] / 255, expected.long()))
+    assert_same(first(of(true_mask=images, masked_image=images), **options), (expected[:, None] / 255, expected.long()))
     features = datasets.Features(tokens=datasets.Array2D((4, 5), "uint8"), label=datasets.Value("uint8"))
     dd = both(datasets.Dataset.from_dict({"tokens": pixels, "label": [1, 2, 3]}, features))
     assert_same(first(dd, **options), (expected, torch.tensor([1, 2, 3])))
@@ -226,6 +230,7 @@ def test_iterable_tables_stream_and_are_shuffled_anew():
         (lambda: of(a=[]), {}, "no rows"),
         (lambda: of(a=[1]), {"valid": "dev"}, "validate on"),
         (lambda: of(a=[1]), {"num_worker": 2}, "num_worker"),
+        (lambda: {"train": [(1, 2)]}, {}, "get_dls"),
         (lambda: of(a=[1])["train"], {}, "train_test_split"),
         (lambda: both(table([noise(2, 2)] * 64 + [noise(2, 2, 3)])), {}, "cast_column"),
     ],
@@ -233,3 +238,15 @@ def test_iterable_tables_stream_and_are_shuffled_anew():
 def test_bad_input(make, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         first(make(), **options)
+
+
+def test_the_tutorial_program_trains_as_it_does_on_torchs_loaders():
+    def trained(make_dls):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Dropout(0.2), nn.Flatten(), nn.Linear(48, 3))
+        MomentumLearner(model, make_dls(), F.cross_entropy, 0.1).fit(2)
+        return model
+
+    expected = trained(lambda: tutorial_way(tables()))
+    assert_same_weights(trained(lambda: from_dd(tables().with_transform(to_tensors), 4)), expected)
+    assert_same_weights(trained(lambda: from_dd(tables(), 4)), expected)
