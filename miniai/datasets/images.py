@@ -64,6 +64,8 @@ def opened(path: Path) -> Iterator[Image]:
             yield image
     except FileNotFoundError:
         raise
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"Cannot read the image {path}: it is in no known format. Replace or remove it.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"Cannot read the image {path}: {error}. Replace or remove the file.") from None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,13 +38,10 @@ class Layout:
         """The layout for `table` and for its sibling splits."""
         features = table.features or {}
         names = [name for name in picture_columns(features, features) if features[name].decode]
-        head = []
-        if names and hasattr(table, "__len__"):
-            head = table.with_format(None, columns=names).iter(1)
-        channels = dict.fromkeys(names, 1) if head else {}
-        for _, row in zip(range(PROBE_ROWS), head):
-            for name, (image,) in row.items():
-                channels[name] = max(channels[name], count_channels(image) if image else 1)
+        channels = {}
+        for name in names if hasattr(table, "__len__") else ():
+            head = table.with_format("arrow")[:PROBE_ROWS].column(name)
+            channels[name] = max(map(count_channels, filter(None, _decoded(head, features[name]))), default=1)
         return cls(features, columns, as_tuple, collate_fn, channels)
 
     def pick(self, available: Sequence[str]) -> Sequence[str]:
@@ -106,7 +103,7 @@ class Layout:
     def rows(self, table: Any) -> TensorRows | None:
         """An Arrow table's chosen columns as tensors, or None if one is not made of numbers or images."""
         names = self.pick(table.column_names)
-        pictures = [name for name in names if name in self.channels]
+        pictures = picture_columns(self.features, names)
         tensors = [self._tensor(table.column(name), name) for name in names]
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
             return None
@@ -122,12 +119,12 @@ class Layout:
             return as_column(array) if array is not None else stack_column(column.to_pylist(), name)
         if not feature.decode:
             return None
-        if name not in self.channels:
+        if not picture_columns(self.features, [name]):
             return self.stack_masks(list(_decoded(column, feature)), name)
         pixels = _plain_pixels(column, feature)
-        if pixels is not None and pixels.shape[3] == self.channels[name]:
+        if pixels is not None and pixels.shape[3] == self.channels.get(name, pixels.shape[3]):
             images = as_column(pixels).permute(0, 3, 1, 2)
-            return images if self.channels[name] == 1 else images.contiguous()  # grey ones share the table's memory
+            return images if pixels.shape[3] == 1 else images.contiguous()  # grey ones share the table's memory
         return _fill((self.stack_pictures([image], name)[0] for image in _decoded(column, feature)), len(column), name)
 
 
@@ -185,7 +182,8 @@ class TableBatches:
     """A map-style data set over a table, which reads, transforms and joins a whole batch at a time."""
 
     def __init__(self, table: Any, layout: Layout) -> None:
-        self.layout, self.format = layout, table.format
+        self.format = table.format
+        self.layout = replace(layout, channels={}) if self.format["type"] else layout  # a transform may change modes
         self.transform = self.format["format_kwargs"].get("transform")
         self.table = table.with_format("arrow") if self.transform or self.is_plain else table
         self.pixels: dict[str, np.ndarray] = {}

@@ -250,3 +250,17 @@ def test_the_tutorial_program_trains_as_it_does_on_torchs_loaders():
     expected = trained(lambda: tutorial_way(tables()))
     assert_same_weights(trained(lambda: from_dd(tables().with_transform(to_tensors), 4)), expected)
     assert_same_weights(trained(lambda: from_dd(tables(), 4)), expected)
+
+
+@pytest.mark.parametrize(("shape", "mode"), [((6, 5), "RGB"), ((6, 5, 3), "L")])
+def test_a_transform_may_change_the_mode(shape, mode):
+    dd = tables(*shape).with_transform(lambda batch: batch | {"image": [im.convert(mode) for im in batch["image"]]})
+    assert first(dd)[0].shape == (9, len(mode), 6, 5)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda split: split.with_transform(to_tensors), datasets.Dataset.to_iterable_dataset]
+)
+def test_a_plain_validation_split_beside_another_kind(change):
+    dd = tables()
+    assert_same(first({"train": change(dd["train"]), "test": dd["test"]}), first(dd))
