@@ -66,7 +66,9 @@ def join(batches: Sequence[Any]) -> Any:
         return {key: join([batch[key] for batch in batches]) for key in first}
     if not isinstance(first, (tuple, list)):
         return None if first is None else list(batches)
-    holds_samples = all(isinstance(item, (str, int, float, Mapping)) for item in first) or len(set(map(len, batches))) > 1
+    holds_samples = (
+        all(isinstance(item, (str, int, float, Mapping)) for item in first) or len(set(map(len, batches))) > 1
+    )
     if holds_samples and not hasattr(first, "_fields"):
         return [sample for batch in batches for sample in batch]
     parts = [join(part) for part in zip(*batches)]

@@ -29,7 +29,7 @@ MAX_SHAPES = 4  # shown for one list of tensors
 
 @dataclass
 class LayerRow:
-    """One call of a layer. `input` and `output` are shapes, nested as the tensors were, or None if it never ran."""
+    """One call of a layer. `input` and `output` are shapes, nested as the tensors were, or None if never called."""
 
     name: str
     type: str
@@ -59,7 +59,9 @@ class Summary:
         return [HEADER, *(row.cells() for row in (*self.rows, total))]
 
     def _note(self) -> str:
-        share = f"a batch of {self.n_samples}: {self.flops // self.n_samples:,} a sample" if self.n_samples else "the input"
+        share = (
+            f"a batch of {self.n_samples}: {self.flops // self.n_samples:,} a sample" if self.n_samples else "the input"
+        )
         return f"FLOPs are for one forward pass on {share}."
 
     def __repr__(self) -> str:
@@ -97,7 +99,7 @@ def _shapes(x: Any) -> Any:
 
 def _shape_text(shapes: Any, nested: bool = False) -> str:
     if shapes is None:
-        return "not run"
+        return "not called"
     if isinstance(shapes, torch.Size):
         return "x".join(map(str, shapes)) or "scalar"
     texts = [_shape_text(shape, nested=True) for shape in shapes[:MAX_SHAPES]]
@@ -148,7 +150,10 @@ def _trace(model: nn.Module, names: dict[nn.Module, str], forward: Callable[[], 
             call.flops = counter.get_total_flops() - call.flops
             call.input, call.output = _shapes((*args, *kwargs.values())), _shapes(output)
 
-    model.eval().requires_grad_(False)  # the counter fails on views of trainable parameters under no_grad
+    model.eval()
+    for parameter in model.parameters():  # the counter fails on views of trainable parameters under no_grad
+        if not nn.parameter.is_lazy(parameter):
+            parameter.requires_grad_(False)
     with (
         torch.no_grad(),
         _unfused(model),
@@ -161,13 +166,22 @@ def _trace(model: nn.Module, names: dict[nn.Module, str], forward: Callable[[], 
     return calls[0]
 
 
+def _names(model: nn.Module, depth: int | None) -> dict[nn.Module, str]:
+    """The modules down to `depth`. A list of modules is never called, so it is no level of its own."""
+    names, levels = {model: "(model)"}, {"": 0}
+    for name, module in model.named_modules():
+        if name:
+            parent = name.rpartition(".")[0]
+            is_list = isinstance(model.get_submodule(parent), (nn.ModuleList, nn.ModuleDict))
+            levels[name] = max(levels[parent] + (not is_list), 1)
+            if "parametrizations" not in name.split(".") and (depth is None or levels[name] <= depth):
+                names[module] = name
+    return names
+
+
 def _rows(model: nn.Module, forward: Callable[[], Any], depth: int | None) -> list[LayerRow]:
     """A row for each call of an innermost layer, and for any other module with parameters or FLOPs of its own."""
-    names = {
-        module: name or "(model)"
-        for name, module in model.named_modules()
-        if "parametrizations" not in name.split(".") and (not name or depth is None or name.count(".") < depth)
-    }
+    names = _names(model, depth)
     trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
     root = _trace(model, names, forward)
     counted: set[Tensor] = set()
@@ -188,10 +202,9 @@ def _rows(model: nn.Module, forward: Callable[[], Any], depth: int | None) -> li
 
     is_one_call = [call.module for call in root.inner] == [model] and root.flops == root.inner[0].flops
     rows = list(walk(root.inner[0] if is_one_call else root))
-    for module in reversed(names):  # children first, so that a parent is left with what is its own
-        if (idle := row(_Call(module, input=None, output=None), whole=True)).params:
-            rows.append(idle)
-    return rows
+    # Children first, so that a parent is left with what is its own.
+    idle = [row(_Call(module, input=None, output=None), whole=True) for module in reversed(names)]
+    return rows + [layer for layer in reversed(idle) if layer.params]
 
 
 def summary(

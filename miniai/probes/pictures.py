@@ -181,7 +181,9 @@ class Mistakes(Picture):
 
     def __init__(self, worst: list[Mistake], names: Names) -> None:
         self.worst = worst
-        self._titles = [f"{_name(m.true, names)}\ntaken for {_name(m.predicted, names)} ({m.confidence:.0%})" for m in worst]
+        self._titles = [
+            f"{_name(m.true, names)}\ntaken for {_name(m.predicted, names)} ({m.confidence:.0%})" for m in worst
+        ]
         if worst:
             figure = _grid("show_mistakes", [m.image for m in worst], titles=self._titles, imsize=2.4)
             for ax in figure.axes:

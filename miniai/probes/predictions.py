@@ -72,8 +72,12 @@ def validate(learn: Learner, cbs: Any) -> None:
     """Run a validation pass that changes nothing, with `cbs` added."""
     if getattr(learn.dls, "valid", None) is None:
         raise ValueError("Predictions are made on `dls.valid`, and there is none. Pass DataLoaders(train, valid).")
-    with probing(learn):
-        learn.fit(1, train=False, cbs=cbs)
+
+    def one_pass() -> None:
+        with probing(learn):
+            learn.fit(1, train=False, cbs=cbs)
+
+    learn.around("save", one_pass)  # in the middle of a fit, this brings in the weights that are scored and saved
 
 
 def capture_preds(learn: Learner, cbs: Any = None, inps: bool = False) -> tuple[Any, ...]:
@@ -127,7 +131,9 @@ def _mean(plain: Any, *others: Any) -> Any:
 
 def _mirror(x: Tensor) -> Tensor:
     if x.ndim != 4:
-        raise ValueError(f"tta mirrors NCHW images by default, but the input has the shape {tuple(x.shape)}. Give `tfms`.")
+        raise ValueError(
+            f"tta mirrors NCHW images by default, but the input has the shape {tuple(x.shape)}. Give `tfms`."
+        )
     return x.flip(3)
 
 
@@ -140,7 +146,9 @@ def tta(
     """
     transforms = listify(tfms)
     if n < 1 or not transforms:
-        raise ValueError(f"tta got {len(transforms)} transforms and n={n}. Give at least 1 of each, or use capture_preds.")
+        raise ValueError(
+            f"tta got {len(transforms)} transforms and n={n}. Give at least 1 of each, or use capture_preds."
+        )
     modules = nn.ModuleList(tfm for tfm in transforms if isinstance(tfm, nn.Module))
     with preserved(modules):
         modules.train()

@@ -8,6 +8,8 @@ from itertools import pairwise
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from miniai.callback import Callback, CancelFitException, Run
 from miniai.callbacks.meters import Mean
 from miniai.plot import subplots
@@ -47,22 +49,28 @@ def _turning_rate(lrs: Sequence[float], losses: Sequence[float]) -> tuple[float 
     losses = [loss for loss in losses if math.isfinite(loss)]
     if len(losses) < MIN_STEPS:
         return None, f"only {len(losses)} steps had a finite loss. Check the data, and lower start_lr or add epochs"
-    smooth, noise = _smooth(losses), _noise(losses)
-    start, best = median(losses[:MIN_STEPS]), min(smooth)
-    if start - best > noise:
-        step = next(i for i, loss in enumerate(smooth) if loss <= start - SHARE_OF_FALL * (start - best))
+    start, noise = median(losses[:MIN_STEPS]), _noise(losses)
+    stable = _smooth(_before_first_blow_up(losses, start))
+    if (fall := start - min(stable)) > noise:
+        step = next(i for i, loss in enumerate(stable) if loss <= start - SHARE_OF_FALL * fall)
         return lrs[step], "just below where the loss stopped falling"
-    if len(losses) == len(lrs) and losses[-1] <= start + noise:
+    step = next((i for i, loss in enumerate(_smooth(losses)) if loss > start + noise), len(losses) - 1)
+    if len(losses) == len(lrs) and max(losses[step:]) <= start + noise:
         return None, f"the loss did not change up to a rate of {lrs[-1]:.2g}. Check the gradients, or add epochs"
-    step = max(i for i, loss in enumerate(smooth) if loss <= start + noise)
     return lrs[step] / 10, "the loss never fell, so this is well below where it began to rise"
+
+
+def _before_first_blow_up(losses: list[float], start: float) -> list[float]:
+    """The curve until it gives back its whole fall. A model may recover from that in a sweep, but seldom in a fit."""
+    fallen = next(i for i, loss in enumerate(losses) if loss <= (start + min(losses)) / 2)
+    return losses[: next((i for i in range(fallen, len(losses)) if losses[i] > start), None)]
 
 
 def _lag_allowance(learn: Learner, group: dict[str, Any]) -> float:
     """Momentum delays a rate's effect, so the curve turns at too high a one. The exponents are fitted to runs."""
     momentum = float(max(group.get("momentum", 0), group.get("betas", (0,))[0], getattr(learn, "mom", 0)))
-    normalises = "betas" in group or "ns_steps" in group  # as Adam and Muon do, which softens the delay
-    return max(1 - momentum, 0.01) ** (1 / 3 if normalises else 0.8)
+    like_adam = "betas" in group and "momentum" not in group
+    return max(1 - momentum, 0.01) ** (1 / 3 if like_adam else 0.8)
 
 
 class LRFinderCB(Callback):
@@ -184,6 +192,11 @@ def lr_find(
 
     Nothing changes, not even the random state. Schedules, loggers and checkpoints sit the sweep out.
     """
+    if any(map(nn.parameter.is_lazy, [*learn.model.parameters(), *learn.model.buffers()])):
+        raise ValueError(
+            "lr_find could not undo its training of lazy layers that have no weights yet. "
+            "Run a batch through the model first, as `learn.summary()` does."
+        )
     finder = LRFinderCB(gamma, max_mult, start_lr)
     with probing(learn, restore_rng=True):
         learn.fit(max_epochs, valid=False, cbs=finder)

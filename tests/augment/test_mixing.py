@@ -7,9 +7,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from miniai.accel import CudaGraphCB, MixedPrecision
 from miniai.augment import CutMixCB, MixUpCB
+from miniai.callbacks import GradAccumCB
 from miniai.learner import DeviceCB, Learner, MetricsCB, TrainCB
 from miniai.replay import is_graph_safe
+from miniai.training import accuracy
 from tests.helpers import On, loaders, needs_cuda
 
 each_mixer = pytest.mark.parametrize("mixer", [MixUpCB, CutMixCB])
@@ -175,8 +178,6 @@ def test_never_reads_a_value(mixer):
 @needs_cuda
 @each_mixer
 def test_a_cuda_graph_sees_each_batchs_own_mixture(mixer):
-    from miniai.accel import CudaGraphCB
-
     def check(learn):
         torch.testing.assert_close(learn.loss, F.cross_entropy(learn.preds, soft_labels(learn)))
 
@@ -187,6 +188,13 @@ def test_a_cuda_graph_sees_each_batchs_own_mixture(mixer):
     cbs = [DeviceCB(), mixer(), CudaGraphCB(), watch]
     Learner(model, loaders([coded()] * 20 + [coded(5)]), F.cross_entropy, cbs=cbs).fit(2)
     assert len(predictions) < 42  # the others were replays
+
+
+@each_mixer
+def test_learns_under_accumulation_and_mixed_precision(mixer):
+    cbs = [mixer(), GradAccumCB(2), MixedPrecision(), metrics := MetricsCB(accuracy)]
+    Learner(net(), loaders([coded()] * 10, [coded()]), F.cross_entropy, cbs=cbs).fit(2)
+    assert metrics.history[-1]["accuracy"] == 1
 
 
 def test_errors():

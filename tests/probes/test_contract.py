@@ -1,0 +1,85 @@
+"""What holds for every probe: it changes nothing, and its result shows once."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+
+from miniai import probes
+from miniai.accel import MixedPrecision
+from miniai.augment import CutMixCB
+from miniai.callbacks import EMACB, CheckpointCB, GradAccumCB
+from miniai.learner import Learner, MetricsCB, ProgressCB
+from miniai.sgd import OneCycleCB
+from tests.helpers import On, assert_same_weights, in_batches, loaders
+
+PROBES = "lr_find summary autograd_graph show_image_batch capture_preds tta confusion_matrix show_mistakes"
+each_probe = pytest.mark.parametrize("name", PROBES.split())
+
+
+def learner(cbs):
+    torch.manual_seed(0)
+    batches = in_batches((torch.randn(40, 1, 4, 4), torch.arange(40) % 3), 8)
+    model = nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Dropout(0.1), nn.Linear(16, 3))
+    return Learner(model, loaders(batches, batches), F.cross_entropy, cbs=cbs, opt_func=optim.Adam)
+
+
+@each_probe
+def test_a_probe_changes_nothing(name, tmp_path):
+    metrics, progress = MetricsCB(), ProgressCB()
+    learn = learner([metrics, progress, CutMixCB(), EMACB(), OneCycleCB(), MixedPrecision(), GradAccumCB(2)])
+    learn.fit(1)
+    learn.cbs.append(CheckpointCB(tmp_path))
+    learn.model.train()[0].eval()
+    learn.model(learn.batch[0]).sum().backward()
+
+    def state():
+        parameters = [(p.grad, p.requires_grad) for p in learn.model.parameters()]
+        modes = [module.training for module in learn.model.modules()]
+        return learn.model.state_dict(), learn.opt.state_dict()["state"], parameters, modes, progress.losses
+
+    before, attributes, rng = copy.deepcopy((state(), metrics.history)), dict(vars(learn)), torch.get_rng_state()
+    getattr(probes, name)(learn)
+    torch.testing.assert_close(state(), before[0], rtol=0, atol=0)
+    assert metrics.history == before[1]
+    assert all(attributes[key] is value for key, value in vars(learn).items() if not key.startswith("_"))
+    assert not list(tmp_path.iterdir())
+    if name in ("lr_find", "summary"):
+        assert torch.equal(torch.get_rng_state(), rng)
+
+
+@each_probe
+def test_a_probe_in_the_middle_of_a_fit_does_not_change_it(name):
+    def look(learn):
+        if learn.training and learn.iter == 2 and not learn.probing:
+            with torch.random.fork_rng():
+                getattr(probes, name)(learn)
+
+    models = []
+    for extra in (On(after_batch=look), None):
+        learn = learner([MetricsCB(), CutMixCB(), EMACB(), OneCycleCB(), GradAccumCB(2)])
+        learn.fit(1, cbs=extra)
+        models.append(learn.model)
+    assert_same_weights(*models)
+
+
+def test_each_result_shows_once_in_jupyter():
+    import nbformat
+    from nbclient import NotebookClient
+
+    set_up = f"%matplotlib inline\nfrom miniai.probes import *\nfrom {__name__} import learner\nlearn = learner([])"
+    shown = {
+        "lr_find(learn)": ["stream", "image/png"],
+        "summary(learn)": ["text/html"],
+        "show_image_batch(learn)": ["image/png"],
+        "show_mistakes(learn)": ["image/png"],
+        "matrix = confusion_matrix(learn)": ["image/png"],
+        "matrix": ["image/png"],
+    }
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in (set_up, *shown)])
+    NotebookClient(notebook, timeout=300).execute()
+    for cell in notebook.cells[1:]:
+        kinds = [min(set(out.get("data", ["stream"])) - {"text/plain"}, default="text") for out in cell.outputs]
+        assert kinds == shown[cell.source], cell.source
