@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from miniai.callback import Callback, Run, say
 from miniai.callbacks.train import TrainCB
 from miniai.init.scaling import LSUV, LayerReport, Moments, Report, adjust, moments, rehearsal, weights_of
-from miniai.tensors import from_numpy, map_tensors, to_cpu, to_device
+from miniai.tensors import device_of, from_numpy, map_tensors, to_device
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -36,7 +36,7 @@ class LSUVCB(Callback):
     other means look new: freeze them.
     """
 
-    order = -300  # outside mixing, precision and CUDA graphs
+    order = -300  # outside mixing, precision, graphs and DistributedCB, which then shares the weights
     optional_state = True
 
     def __init__(
@@ -63,19 +63,10 @@ class LSUVCB(Callback):
 
     def _initialise(self, learn: Learner) -> None:
         self.report = self.settings.run(learn.model, partial(_predict, learn), keep_trained=not self.force)
-        if learn.world.size > 1:
-            self._follow_main(learn)
         if not self.report:
             say(learn, "LSUV found no convolution or linear layer in the model, and changed nothing.")
         for complaint in (*self.report.complaints("skipped"), *self.report.complaints("missed")):
             say(learn, complaint)
-
-    def _follow_main(self, learn: Learner) -> None:
-        """Each process saw another batch, but all must train the same weights."""
-        parameters = [p.detach() for p in learn.model.parameters()]
-        values, self.report = learn.world.gather((to_cpu(parameters), self.report) if learn.world.is_main else None)[0]
-        for parameter, value in zip(parameters, values):
-            parameter.copy_(value)
 
     def state_dict(self) -> dict[str, Any]:
         return {"pending": self._pending, "report": [asdict(row) for row in self.report]}
@@ -184,7 +175,6 @@ def _first_batch(data: Any) -> Any:
 
 def _forward(model: nn.Module, batch: Any, n_inp: int = 1) -> Run:
     """A function that runs `model` on a batch, as a Learner would."""
-    device = next((p.device for p in model.parameters()), "cpu")
-    learn: Any = SimpleNamespace(model=model, batch=to_device(from_numpy(batch), device), n_inp=n_inp)
+    learn: Any = SimpleNamespace(model=model, batch=to_device(from_numpy(batch), device_of(model)), n_inp=n_inp)
     learn.predict = partial(TrainCB().predict, learn)
     return partial(_predict, learn)

@@ -22,6 +22,8 @@ from miniai.tensors import main_output, widen
 
 Moments = tuple[float, float]  # a mean and a deviation
 
+MIN_TO_CENTRE = 16  # fewer values in a channel say too little about its mean
+
 
 @dataclass
 class LayerReport:
@@ -232,6 +234,25 @@ class _Sweep:
         elif isinstance(layer.bias, Tensor):
             layer.bias.zero_()  # or its spread would pass for signal
         call = partial(layer, *args, **kwargs)
+        if not self.outcomes:
+            _centre_channels(layer, call)
         self.outcomes[layer] = adjust(
             layer, lambda: moments(call()), settings.needed_std, settings.std_tol, settings.max_attempts
         )
+
+
+def _centre_channels(layer: Any, call: Run) -> None:
+    """Give each output channel of the first layer a mean of zero, which takes the inputs' own mean out.
+
+    Inputs such as pixels from 0 to 1 then bear higher rates. Doing so in every layer would slow deep models down.
+    """
+    if layer.bias is None:
+        return
+    torch.clear_autocast_cache()
+    output = main_output(call())
+    dim = -1 - len(getattr(layer, "kernel_size", ()))
+    if output.ndim < -dim or output.shape[dim] != len(layer.bias) or output.numel() < MIN_TO_CENTRE * len(layer.bias):
+        return
+    variances, means = torch.var_mean(widen(output).movedim(dim, 0).flatten(1), dim=1)
+    if variances.mean() > torch.finfo(output.dtype).eps * means.square().mean():  # else only rounding would be left
+        layer.bias.sub_(means)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +18,10 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTran
 WEIGHTED = (*CONVOLUTIONS, nn.Linear)
 
 
-def read_weight(layer: nn.Module) -> Tensor:
+def read_weight(layer: Any) -> Tensor:
     """A layer's weight as its next forward pass will use it."""
     norm = _hooked_weight_norm(layer)
-    return (layer.weight if norm is None else norm.compute_weight(layer)).detach()  # type: ignore[return-value]
+    return (layer.weight if norm is None else norm.compute_weight(layer)).detach()
 
 
 @torch.no_grad()
@@ -62,7 +63,7 @@ def init_orthogonal(m: nn.Module, gain: float = 1.0) -> None:
     if isinstance(m, WEIGHTED):
         blank = _blank(m)
         # MPS has no QR decomposition.
-        write_weight(m, nn.init.orthogonal_(blank.cpu() if blank.is_mps else blank, gain))  # type: ignore[arg-type]
+        write_weight(m, nn.init.orthogonal_(blank.cpu() if blank.is_mps else blank, gain))
         if m.bias is not None:
             nn.init.zeros_(m.bias)
 

@@ -50,11 +50,12 @@ class Muon(GroupwiseOptimizer):
         self._check(betas, lr=lr, adamw_lr=adamw_lr, ns_steps=ns_steps, weight_decay=weight_decay, eps=eps)
         if not 0 <= momentum < 1:
             raise ValueError(f"Muon got momentum={momentum}. Give a number from 0 to below 1.")
-        defaults = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "muon": True}
+        defaults: Group = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "muon": True}
         defaults |= {"weight_decay": weight_decay, "renormalise": renormalise, "betas": betas, "eps": eps}
         suits_muon = _chooser(getattr(params, "model", None), output_layer)
         given = list(params)
         groups = []
+        group: Group
         for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
             if "muon" in group:
                 groups.append(group)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.data import DataLoader, TensorDataset
 
-from miniai.callback import CancelBatchException, World
+from miniai.callback import CancelBatchException
 from miniai.init import LSUVCB, BatchTransformCB, GeneralRelu, get_model, lsuv_init
 from miniai.learner import DeviceCB, Learner, SingleBatchCB, TrainCB
 from miniai.state import probing
@@ -63,6 +63,22 @@ def test_every_kind_of_convolution_reaches_any_target_from_any_scale(kind, dims,
     report = initialise(model, x, needed_std=std)
     assert_on_target(model, x, std=std)
     assert [(row.layer, row.status, row.attempts) for row in report] == [("0", "ok", 1), ("2", "ok", 1)]
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(nn.Linear(6, 4), (64, 6)), (nn.Conv2d(6, 4, 3), (8, 6, 5, 5))])
+def test_the_first_layer_takes_out_the_mean_of_the_inputs(layer, shape):
+    x, shifted = torch.randn(shape), copy.deepcopy(layer)
+    for model, data in [(layer, x), (shifted, x + 5)]:
+        torch.manual_seed(1)
+        lsuv_init(model, data)
+    torch.testing.assert_close(layer(x), shifted(x + 5), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("x", [X[:1], X[:1].expand(64, 6)])
+def test_a_batch_of_one_sample_or_of_copies_gives_modest_weights(x):
+    model = lsuv_init(mlp(), x)
+    assert_on_target(model, x)
+    assert all(p.abs().max() < 10 for p in model.parameters())
 
 
 def test_weights_are_orthogonal_unless_that_is_turned_off():
@@ -216,7 +232,7 @@ def test_the_work_is_linear_in_the_depth():
     for layer in model[::2]:
         layer.register_forward_hook(lambda *_: calls.append(1))
     lsuv_init(model, X)
-    assert len(calls) == 3 * 200
+    assert len(calls) == 3 * 200 + 1
     assert_on_target(model, X, [model[-2]])
 
 
@@ -278,26 +294,6 @@ def test_a_resumed_fit_is_not_initialised_again_even_if_forced():
     Learner(model, blob_loaders(), F.cross_entropy, 0.0, [again, resume]).fit()
     assert_same_weights(model, mlp())
     assert again.report == first.report
-
-
-def test_every_process_takes_the_weights_of_the_first():
-    class Pair(World):
-        size = 2
-
-        def __init__(self, rank, shared):
-            self.rank, self.shared = rank, shared
-
-        def gather(self, value):
-            self.shared.append(copy.deepcopy(value))
-            return self.shared
-
-    models, shared = [mlp(), mlp()], []
-    for rank, model in enumerate(models):
-        initialise(
-            model, X * (rank + 1), On(before_fit=partial(lambda w, ln: setattr(ln, "world", w), Pair(rank, shared)))
-        )
-    assert_same_weights(*models)
-    assert_on_target(models[1], X)
 
 
 @pytest.mark.parametrize(

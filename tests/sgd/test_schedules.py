@@ -13,6 +13,7 @@ from torch import optim
 from torch.optim import lr_scheduler as torch_schedules
 from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR, ReduceLROnPlateau
 
+from miniai.accel import MixedPrecision
 from miniai.callback import CancelBatchException, CancelEpochException, World
 from miniai.callbacks import GradAccumCB
 from miniai.learner import Learner, MetricsCB, MomentumLearner
@@ -93,9 +94,16 @@ def test_accumulation_gives_6_steps_for_20_batches():
     assert cycle.schedo.total_steps == cycle.schedo.last_epoch == 6
 
 
-@pytest.mark.parametrize(("kind", "skipped", "steps"), [(BatchSchedCB, [0], 4), (EpochSchedCB, range(5), 1)])
-def test_skipped_updates_are_not_counted_and_raise_no_warning(kind, skipped, steps):
-    learner(cb := kind(HALVING), On(around_update=lambda learn, run: learn.iter in skipped or run())).fit()
+@pytest.mark.parametrize(
+    ("kind", "overflows", "steps"), [(BatchSchedCB, [0], 4), (BatchSchedCB, [1], 4), (EpochSchedCB, range(5), 1)]
+)
+def test_fp16_overflows_are_not_counted_and_raise_no_warning(kind, overflows, steps):
+    def inflate(learn):
+        if learn.iter in overflows:
+            learn.loss = learn.loss * 1e30
+
+    fp16 = MixedPrecision(dtype=torch.float16, init_scale=8.0)
+    learner(cb := kind(HALVING), fp16, On(after_loss=inflate), lr=0.1).fit()
     assert cb.schedo.last_epoch == steps
 
 
