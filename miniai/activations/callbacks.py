@@ -19,6 +19,16 @@ if TYPE_CHECKING:
 ModuleFilter = Callable[[nn.Module], Any] | type | tuple[type, ...] | None
 
 
+def check_filter(mod_filter: Any) -> ModuleFilter:
+    """Refuse what cannot be a filter, such as a model, which would be called on each of its own layers."""
+    if isinstance(mod_filter, nn.Module) or not (isinstance(mod_filter, tuple | None) or callable(mod_filter)):
+        raise TypeError(
+            f"`mod_filter` is a {type(mod_filter).__name__}, but must be a function of a module, a class or a tuple "
+            "of classes. To watch certain modules, pass `lambda module: module in chosen`."
+        )
+    return mod_filter
+
+
 def matching(model: nn.Module, mod_filter: ModuleFilter) -> list[nn.Module]:
     """The modules, at any depth, that a filter accepts. It is a function, a class or a tuple of classes."""
     modules = unwrapped(model).modules()
@@ -67,14 +77,8 @@ class HooksCallback(Callback):
         on_valid: bool = False,
         mods: Any = None,
     ) -> None:
-        if not (mod_filter is None or isinstance(mod_filter, tuple) or callable(mod_filter)) or isinstance(
-            mod_filter, nn.Module
-        ):
-            raise TypeError(
-                f"`mod_filter` is a {type(mod_filter).__name__}, but must be a function of a module, a class or a "
-                "tuple of classes. To name the modules themselves, pass `mods=`."
-            )
-        self.hookfunc, self.mod_filter, self.on_train, self.on_valid = hookfunc, mod_filter, on_train, on_valid
+        self.hookfunc, self.mod_filter = hookfunc, check_filter(mod_filter)
+        self.on_train, self.on_valid = on_train, on_valid
         self.mods = None if mods is None else as_modules(mods)
 
     def _choose(self, model: nn.Module) -> list[nn.Module]:

@@ -21,6 +21,7 @@ class Traits(NamedTuple):
     channels_first: bool  # whether its units lie along dimension 1, not the last
     flat_beyond: tuple[float, float] | None  # a centre, and the distance from it where its output stops rising
     wraps: bool  # whether it is made of other modules
+    scalable: bool  # whether LSUV sets the weights that lead to it
 
 
 def _flat_beyond(module: nn.Module) -> tuple[float, float] | None:
@@ -35,17 +36,20 @@ def _flat_beyond(module: nn.Module) -> tuple[float, float] | None:
 
 def traits_of(model: nn.Module, modules: list[nn.Module]) -> Iterator[Traits]:
     """The traits of each module. Its units lie where those of the last layer with weights, up to its end, do."""
-    layout, channels_first = {}, True
+    known, channels_first, scalable = {}, True, True
 
     def visit(module: nn.Module) -> None:
-        nonlocal channels_first
+        nonlocal channels_first, scalable
         if isinstance(module, (nn.modules.conv._ConvNd, *_FEATURES_LAST)):
             channels_first = not isinstance(module, _FEATURES_LAST)
-        layout[id(module)] = channels_first
+        if next(module.parameters(recurse=False), None) is not None:
+            scalable = isinstance(module, (nn.modules.conv._ConvNd, nn.Linear))
+        known[id(module)] = channels_first, scalable
 
     model.apply(visit)
     for module in modules:
-        yield Traits(layout.get(id(module), True), _flat_beyond(module), any(True for _ in module.children()))
+        channels_first, scalable = known.get(id(module), (True, False))
+        yield Traits(channels_first, _flat_beyond(module), any(True for _ in module.children()), scalable)
 
 
 def measure(output: Tensor, traits: Traits, exact: bool) -> tuple[Tensor, Tensor]:
@@ -65,9 +69,9 @@ def measure(output: Tensor, traits: Traits, exact: bool) -> tuple[Tensor, Tensor
 class Layer(Record):
     """The record of one call of a module in the forward pass. A module that runs three times has three."""
 
-    def __init__(self, name: str, wraps: bool) -> None:
+    def __init__(self, name: str, scalable: bool) -> None:
         super().__init__(name)
-        self.wraps = wraps
+        self.scalable = scalable
         self.last_varied = torch.zeros(0)  # for each unit, the number of rows up to the last one in which it varied
 
     def add(self, row: Tensor, varies: Tensor, step: int) -> None:
@@ -79,12 +83,17 @@ class Layer(Record):
 
     def state_dict(self) -> dict[str, Any]:
         """All that is kept."""
-        return {"name": self.name, "wraps": self.wraps, "varied": self.last_varied.cpu(), **self.series.state_dict()}
+        return {
+            "name": self.name,
+            "scalable": self.scalable,
+            "varied": self.last_varied.cpu(),
+            **self.series.state_dict(),
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Layer:
         """The layer that gave `state`."""
-        layer = cls(state["name"], state["wraps"])
+        layer = cls(state["name"], state["scalable"])
         layer.last_varied = state["varied"]
         layer.load_series(state)
         return layer

@@ -13,7 +13,7 @@ from miniai.tensors import tensors_in, widen
 
 N_BINS, TOP = 40, 10.0
 SAMPLE = 16_384  # values behind a histogram
-CHUNK = 2**17  # values that fit a core's cache, with a working copy
+CHUNK = 2**18  # values that stay in the cache between two operations
 
 # The columns of a recorded row. `distribution` gives those up to HIST, and `ActivationStats` adds the rest.
 MEAN, STD, HIST = 0, 1, slice(2, 2 + N_BINS)
@@ -52,32 +52,24 @@ def moments(values: Tensor, some: Tensor) -> Tensor:
         return torch.stack(torch.std_mean(widen(values), correction=min(1, n - 1))[::-1]).float()
     # On the CPU a sum and a dot product are many times faster than `std_mean`. Taken about a value near the mean
     # they lose no digits, and taken in chunks they need no copy of the whole.
-    centre = some.mean(0, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
-    scratch = some.new_empty(min(n, CHUNK))
-    sums = []
+    centre = some.mean(0, keepdim=True).nan_to_num_(0.0, 0.0, 0.0)
+    sums, shifted = [], None
     for chunk in values.split(CHUNK):
-        shifted = torch.sub(chunk, centre, out=scratch[: len(chunk)])
+        shifted = torch.sub(chunk, centre, out=shifted if len(chunk) == CHUNK else None)
         sums += [shifted.sum(), shifted.dot(shifted)]
-    total, squares = torch.stack(sums).view(-1, 2).sum(0, dtype=torch.float64)
-    offset = total / n
-    variance = (squares - total * offset).clamp(min=0) / max(n - 1, 1)
-    return torch.stack([centre[0] + offset, variance.sqrt()]).float()
+    total, squares = sums if n <= CHUNK else torch.stack(sums).view(-1, 2).sum(0).unbind()
+    deviation = squares.addcmul_(total, total, value=-1 / n).clamp_(min=0).div_(max(n - 1, 1)).sqrt_()
+    return torch.cat([centre.add_(total, alpha=1 / n), deviation[None]]).float()
 
 
 def histogram(values: Tensor) -> Tensor:
     """Counts of magnitudes in `N_BINS` bins from 0 to `TOP`. The last also takes larger and non-finite values."""
-    magnitudes = values.abs().float().nan_to_num_(TOP).clamp_(max=TOP)
-    if not values.is_cpu:
-        return count_by_sorting(magnitudes)
-    # `histc` counts in float32, which stops at 2**24.
-    return torch.stack([part.histc(N_BINS, 0, TOP) for part in magnitudes.split(2**24)]).sum(0)
-
-
-def count_by_sorting(magnitudes: Tensor) -> Tensor:
-    """`histc` for accelerators, where that is refused in deterministic mode and `bincount` waits."""
-    edges = torch.arange(N_BINS + 1, device=magnitudes.device) * (TOP / N_BINS)
-    edges[-1:].fill_(math.inf)
-    return torch.searchsorted(magnitudes.sort().values, edges).diff().float()
+    # On CUDA `bincount` waits and `histc` is refused in deterministic mode. On the CPU `histc` is the slowest.
+    counts = torch.zeros(N_BINS, dtype=torch.int32, device=values.device)
+    for chunk in values.split(16 * CHUNK):
+        bins = chunk.abs().mul_(N_BINS / TOP).nan_to_num_(N_BINS).clamp_(max=N_BINS - 1).long()
+        counts.scatter_add_(0, bins, torch.ones_like(bins, dtype=torch.int32))
+    return counts.float()
 
 
 def distribution(x: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
@@ -95,7 +87,10 @@ def variation(x: Tensor, channels_first: bool) -> Tensor:
     """
     if x.ndim < 2:
         x = x.reshape(-1, 1)
-    n_examples = max(2 * SAMPLE // x[0].numel(), 8)
+    n_examples = max(2 * SAMPLE // (x.numel() // len(x)), 8)
     examples = widen(x[:: max(len(x) // n_examples, 1)])
-    change = (examples[1:] - examples[:-1]).abs_().mean(0).movedim(0 if channels_first else -1, 0)
-    return change.reshape(len(change), -1).mean(1).float() * (math.sqrt(math.pi) / 2)
+    change = (examples[1:] - examples[:-1]).abs_().sum(0)
+    n_terms = (len(examples) - 1) * change.numel()
+    if change.ndim > 1:
+        change = change.flatten(1).sum(1) if channels_first else change.flatten(0, -2).sum(0)
+    return change.float() * (math.sqrt(math.pi) / 2 * len(change) / n_terms if n_terms else math.nan)

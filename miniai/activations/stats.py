@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import weakref
+from array import array
 from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from miniai.activations import plots
 from miniai.activations.callbacks import HooksCallback, ModuleFilter, check_same_layers
+from miniai.activations.diagnose import diagnose
+from miniai.activations.findings import Diagnosis
+from miniai.activations.grads import GradStats
+from miniai.activations.history import History, Trace, Updates, columns
 from miniai.activations.hooks import Hook, Record
 from miniai.activations.layer import Layer, measure, traits_of
-from miniai.activations.measure import HIST, MEAN, STD, distribution, first_tensor, flat, moments, real, sample
+from miniai.activations.measure import HIST, MEAN, STD, distribution, first_tensor, flat, real, sample
 from miniai.activations.series import Series
 from miniai.callback import Run
 from miniai.replay import graph_safe, hand_over
-from miniai.tensors import split_batch, tensors_in
+from miniai.state import is_trained
+from miniai.tensors import split_batch, tensors_in, widen
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -85,9 +93,15 @@ class ActivationStats(HooksCallback):
         self.hooks = []
         self._step = -1
         self._losses, self._inputs = Series(), Series()
+        self._rates = array("d")
+        self._fresh = not any(is_trained(module) for module in learn.model.modules())
+        self._grads = next((cb for cb in learn.cbs if isinstance(cb, GradStats)), None)
 
     def before_batch(self, learn: Learner) -> None:
-        self._step += learn.training
+        if learn.training:
+            self._step += 1
+            groups = getattr(learn.opt, "param_groups", ())
+            self._rates.append(max((group.get("lr") or 0.0 for group in groups), default=0.0))
 
     @graph_safe
     def around_forward(self, learn: Learner, run: Run) -> None:
@@ -108,7 +122,9 @@ class ActivationStats(HooksCallback):
         inputs = tensors_in(split_batch(learn.batch, learn.n_inp)[0])
         if (x := first_tensor([t for t in inputs if t.is_floating_point()])) is not None:
             values = flat(x.detach())
-            hand_over(self._keep_input, moments(values, sample(values)))
+            # The mean is over all values, so that it shows a single NaN.
+            mean = widen(values).mean()
+            hand_over(self._keep_input, torch.stack([mean, sample(values).std(correction=0)]))
 
     @graph_safe
     def _on_output(self, hook: Hook, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -117,8 +133,9 @@ class ActivationStats(HooksCallback):
         self._calls[hook] += 1
         traits = self._traits[hook]
         # A container mostly returns the very tensor that its last child did.
-        if not (traits.wraps and self._latest and self._latest[0]() is x and self._latest[1] == x._version):
-            self._latest = weakref.ref(x), x._version, measure(x, traits, self.exact)
+        version = None if x.is_inference() else x._version
+        if not (traits.wraps and self._latest and self._latest[0]() is x and self._latest[1] == version):
+            self._latest = weakref.ref(x), version, measure(x, traits, self.exact)
         hand_over(partial(self._keep_layer, hook, self._calls[hook]), *self._latest[2])
 
     def _on_every_nth_output(self, *args: Any) -> None:
@@ -128,7 +145,7 @@ class ActivationStats(HooksCallback):
     def _keep_layer(self, hook: Hook, call: int, row: Tensor, varies: Tensor) -> None:
         key = self._places[hook], call
         if key not in self._layers:
-            self._layers[key] = Layer(hook.name if call == 1 else f"{hook.name} #{call}", self._traits[hook].wraps)
+            self._layers[key] = Layer(hook.name if call == 1 else f"{hook.name} #{call}", self._traits[hook].scalable)
             self.hooks.append(self._layers[key])
         self._layers[key].add(row, varies, self._step)
 
@@ -138,20 +155,62 @@ class ActivationStats(HooksCallback):
     def _keep_loss(self, row: Tensor) -> None:
         self._losses.append(row, self._step)
 
+    def _recorded(self) -> list[Layer]:
+        if not self.hooks:
+            raise ValueError(
+                "ActivationStats has recorded nothing. Pass it to a fit that trains, "
+                "with a `mod_filter` that accepts a module that the model calls."
+            )
+        return self.hooks
+
+    def _history(self) -> History:
+        layers = [Trace.of(layer) for layer in self._recorded()]
+        loss_steps, losses = columns(self._losses, 0)
+        input_steps, means, stds = columns(self._inputs, MEAN, STD)
+        updates = None
+        if (grads := self._grads) is not None and grads.steps:
+            updates = Updates(grads.names, np.array(grads.steps), grads.grad_norms.numpy(), grads.update_ratios.numpy())
+        return History(
+            layers, loss_steps, losses, np.array(self._rates), input_steps, means, stds, updates, self._fresh
+        )
+
+    def diagnose(self) -> Diagnosis:
+        """Why the latest fit did not train: a list of findings, the root cause first. A healthy run gives none.
+
+        Each has a `kind`, a `layer`, a `step`, the `evidence` and a `remedy`. With a `GradStats` in the same fit, it
+        also finds layers that get no gradient, and updates that are too small or too large.
+        """
+        return diagnose(self._history())
+
+    def color_dim(self, figsize: tuple[float, float] | None = None) -> None:
+        """For each layer, show the histogram of magnitudes at every step as an image."""
+        plots.histograms(self._recorded(), figsize)
+
+    def dead_chart(self, figsize: tuple[float, float] | None = None) -> None:
+        """For each layer, plot the share of values near zero, and of units that do not vary over a batch."""
+        plots.dead_shares(self._recorded(), figsize)
+
+    def plot_stats(self, figsize: tuple[float, float] | None = None) -> None:
+        """Plot the means and the deviations of all layers: as lines, or for more than ten as heat maps."""
+        plots.means_and_deviations(self._recorded(), figsize)
+
     def state_dict(self) -> dict[str, Any]:
         """All that is recorded."""
         return {
             "names": [hook.name for hook in self._places],
             "step": self._step,
+            "fresh": self._fresh,
             "layers": [(key, layer.state_dict()) for key, layer in self._layers.items()],
             "losses": self._losses.state_dict(),
             "inputs": self._inputs.state_dict(),
+            "rates": torch.tensor(self._rates, dtype=torch.float64),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Carry on from `state_dict()`."""
         check_same_layers(self, state["names"], [hook.name for hook in self._places])
-        self._step = state["step"]
+        self._step, self._rates = state["step"], array("d", state["rates"].tolist())
+        self._fresh = state["fresh"]
         self._layers = {key: Layer.from_state(layer) for key, layer in state["layers"]}
         self.hooks = list(self._layers.values())
         self._losses.load_state_dict(state["losses"])
