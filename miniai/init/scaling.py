@@ -22,6 +22,8 @@ from miniai.tensors import main_output, widen
 
 Moments = tuple[float, float]  # a mean and a deviation
 
+# Centring each channel lets a model bear higher rates, but doing so in every layer slows deep ones down.
+CENTRED_LAYERS = 3
 MIN_TO_CENTRE = 16  # fewer values in a channel say too little about its mean
 
 
@@ -234,7 +236,7 @@ class _Sweep:
         elif isinstance(layer.bias, Tensor):
             layer.bias.zero_()  # or its spread would pass for signal
         call = partial(layer, *args, **kwargs)
-        if not self.outcomes:
+        if len(self.outcomes) < CENTRED_LAYERS:
             _centre_channels(layer, call)
         self.outcomes[layer] = adjust(
             layer, lambda: moments(call()), settings.needed_std, settings.std_tol, settings.max_attempts
@@ -242,10 +244,7 @@ class _Sweep:
 
 
 def _centre_channels(layer: Any, call: Run) -> None:
-    """Give each output channel of the first layer a mean of zero, which takes the inputs' own mean out.
-
-    Inputs such as pixels from 0 to 1 then bear higher rates. Doing so in every layer would slow deep models down.
-    """
+    """Give each output channel a mean of zero, which takes out the mean of inputs such as pixels from 0 to 1."""
     if layer.bias is None:
         return
     torch.clear_autocast_cache()

@@ -53,10 +53,11 @@ class Muon(GroupwiseOptimizer):
         defaults: Group = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "muon": True}
         defaults |= {"weight_decay": weight_decay, "renormalise": renormalise, "betas": betas, "eps": eps}
         suits_muon = _chooser(getattr(params, "model", None), output_layer)
-        given = list(params)
+        given: list[Any] = list(params)
         groups = []
-        group: Group
-        for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
+        if not (given and isinstance(given[0], dict)):
+            given = [{"params": given}]
+        for group in given:
             if "muon" in group:
                 groups.append(group)
                 continue

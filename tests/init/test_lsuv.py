@@ -232,7 +232,7 @@ def test_the_work_is_linear_in_the_depth():
     for layer in model[::2]:
         layer.register_forward_hook(lambda *_: calls.append(1))
     lsuv_init(model, X)
-    assert len(calls) == 3 * 200 + 1
+    assert len(calls) == 3 * 200 + 3  # the first three are also centred
     assert_on_target(model, X, [model[-2]])
 
 
