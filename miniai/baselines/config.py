@@ -126,9 +126,14 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     """Read a config file or a shipped config, and apply `overrides`, such as `{"epochs": 3, "data.size": 64}`."""
     path = find_config(name)
     values, changes = _checked(_read(path), str(path)), _checked(overrides or {}, "the command line")
+    if not values:
+        raise InputError(f"{path}: the file sets no key. Is it the right one, and saved?")
     model = values.get("model", Config.model)
-    inherited = values.get("model_args", {}) if changes.get("model", model) == model else {}  # not another model's
-    values |= changes | {"model_args": inherited | changes.get("model_args", {})}
+    if changes.get("model", model) == model and changes.get("model_args"):
+        changes["model_args"] = values.get("model_args", {}) | changes["model_args"]
+    elif changes.get("model", model) != model:
+        values.pop("model_args", None)  # they are another model's
+    values |= changes
     tables = {
         table: kind(**{key.partition(".")[2]: values.pop(key) for key in list(values) if key.startswith(f"{table}.")})
         for table, kind in _TABLES.items()

@@ -20,12 +20,11 @@ _norm = partial(nn.BatchNorm2d, momentum=0.3)  # in so short a run, the default 
 class Stage(nn.Module):
     """A convolution and a max pool that halves the map, then a residual branch of `depth` convolutions."""
 
-    def __init__(self, first: nn.Conv2d, depth: int, act: Factory) -> None:
+    def __init__(self, ni: int, nf: int, depth: int, act: Factory) -> None:
         super().__init__()
-        width = first.out_channels
         # Pooling first leaves the norm and the activation a quarter of the work.
-        self.down = nn.Sequential(first, nn.MaxPool2d(2), _norm(width), act())
-        self.branch = nn.Sequential(*(conv(width, width, 3, 1, act, _norm, bias=False) for _ in range(depth)))
+        self.down = nn.Sequential(nn.Conv2d(ni, nf, 3, padding=1, bias=False), nn.MaxPool2d(2), _norm(nf), act())
+        self.branch = nn.Sequential(*(conv(nf, nf, 3, 1, act, _norm, bias=False) for _ in range(depth)))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.down(x)
@@ -49,19 +48,16 @@ def speednet(
 ) -> nn.Sequential:
     """A `Stage` for each of `widths`, a global max pool and a linear head. `act` is "relu" or "gelu".
 
-    `stem` is the width of a convolution in front. With none, the first stage's is 5 x 5 and unpadded, which saves a
-    quarter of the arithmetic on 28 x 28 images.
+    `stem` is the width of a convolution in front of the stages, or 0 for none.
     """
     if act not in _ACTIVATIONS:
         raise ValueError(f"act must be one of {list(_ACTIVATIONS)}, not {act!r}.")
     channels, *sides = shape
-    sides = [(side if stem else side - 4) >> len(widths) for side in sides]
+    sides = [side >> len(widths) for side in sides]
     if not widths or min(sides) < 1:
         raise ValueError(f"images of shape {shape} cannot be halved {len(widths)} times. Raise `data.size`.")
     layers = [conv(channels, stem, 3, 1, _ACTIVATIONS[act])] if stem else []
-    for ni, nf in pairwise([stem or channels, *widths]):
-        first = nn.Conv2d(ni, nf, 3, padding=1, bias=False) if layers else nn.Conv2d(ni, nf, 5, bias=False)
-        layers.append(Stage(first, depth, _ACTIVATIONS[act]))
+    layers += [Stage(ni, nf, depth, _ACTIVATIONS[act]) for ni, nf in pairwise([stem or channels, *widths])]
     pool = nn.MaxPool2d((sides[0], sides[1]))  # the adaptive kind has no repeatable backward pass on CUDA
     return nn.Sequential(*layers, pool, nn.Flatten(), ScaledLinear(widths[-1], num_classes, bias=False))
 

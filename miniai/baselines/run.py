@@ -111,13 +111,15 @@ def _run_seeds(world: World, folder: Path, config: Config, data: Data, began: fl
 
 
 def _run(world: World, folder: Path, config: Config, data: Data, learn: Learner, began: float) -> None:
+    checkpoint = CheckpointCB(folder, config.checkpoint_every, resume=True)
     if world.is_main:
         if not (folder / files.DATA).exists():
             files.write_json(folder / files.DATA, asdict(data.about))
         elif files.read_json(folder / files.DATA) != asdict(data.about):
             raise InputError(f"{config.data.source} has changed since {folder} began. Restore it, or start a new run.")
+        if not checkpoint.path.exists():  # rows from before the first checkpoint will be made again
+            (folder / files.METRICS).unlink(missing_ok=True)
         say(learn, f"Training {config.model} on {len(data.train[1]):,} images of {config.data.source}, in {folder}")
-    checkpoint = CheckpointCB(folder, config.checkpoint_every, resume=True)
     stopwatch, guard, stats = Stopwatch(began), StopOnNaNCB(), _statistics(config, learn) if config.stats else None
     records = [checkpoint, stopwatch, guard, CSVLoggerCB(folder / files.METRICS), ProgressCB(), stats]
     with _on_stop_signals(checkpoint.request_stop) as signals:
@@ -130,7 +132,9 @@ def _run(world: World, folder: Path, config: Config, data: Data, learn: Learner,
 
 def _statistics(config: Config, learn: Learner) -> ActivationStats:
     replayed = config.compile or (config.cuda_graph and device_of(config) == "cuda")  # then no step can differ
-    return ActivationStats(every=1 if replayed else max(1, config.epochs * len(learn.dls.train) // RECORDED_STEPS))
+    every = 1 if replayed else max(1, config.epochs * len(learn.dls.train) // RECORDED_STEPS)
+    # Our models are a few blocks in a row, which say as much as all their layers, and are far quicker to plot.
+    return ActivationStats(mods=list(learn.model.children()) if config.model in MODELS else None, every=every)
 
 
 @contextmanager

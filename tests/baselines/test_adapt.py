@@ -20,7 +20,7 @@ def test_our_models_take_any_images_and_classes(name, shape):
 
 def test_images_too_small_for_the_model_are_named():
     with pytest.raises(InputError, match=r"data\.size"):
-        build_model(Config(), (1, 8, 8), 2)
+        build_model(Config(), (1, 7, 7), 2)
 
 
 def test_colour_weights_with_another_head_give_the_same_features_on_grey_images():

@@ -33,6 +33,7 @@ def test_a_config_reads_the_same_however_it_was_saved(saved):
         (b"[data]\nepochs = 3", "unknown key `data.epochs`. Did you mean `epochs`?"),
         (b"[dat]\nsource = 'x'", "unknown key `dat`"),
         (b"data = 'photos'", "Did you mean `data.source`?"),
+        (b"", "sets no key"),
         (b"epochs = 2.5", "`epochs`"),
         (b"epochs = true", "`epochs`"),
         (b"epochs = 0", "`epochs` must be from 1"),

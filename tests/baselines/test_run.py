@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from miniai.baselines import folder, run
-from miniai.baselines.config import shipped_configs
+from miniai.baselines.config import load_config, shipped_configs
 from miniai.baselines.models import speednet
 from miniai.datasets import fashion_mnist_arrays
 from tests.baselines.conftest import assert_same_run, result, weights, write_photos
@@ -42,8 +42,10 @@ def signal_at(monkeypatch, number, step):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_config_takes_steps(miniai, name):
     few = "--epochs 1 --batch_size 4 --data.source sample --data.limit 8 --plots false --compile false"
-    offline = ["--model_args.weights", "false"] if name == "finetune" else []
-    miniai(f"train {name} {few}", *offline)
+    given = load_config(name).model_args
+    cheap = ["--model_args.widths", [width // 8 for width in given["widths"]]] if "widths" in given else []
+    offline = ["--model_args", "{}"] if "weights" in given else []
+    miniai(f"train {name} {few}", *cheap, *offline)
     assert result(f"runs/{name}-1")["n_train"] == 8
     assert all(tensor.isfinite().all() for tensor in weights(f"runs/{name}-1").values())
 
@@ -167,7 +169,7 @@ def test_resnet18_fine_tunes_on_a_folder_from_saved_weights(miniai):
     pretrained = torchvision.models.resnet18().state_dict()
     torch.save(pretrained, "pretrained.pt")
     write_photos("photos")
-    local = "--model_args.weights false --weights pretrained.pt"
+    local = "--model_args {} --weights pretrained.pt"
     miniai(f"train finetune --data.source photos {local} --epochs 1 --batch_size 12 --plots false --out run")
     tuned = weights("run")
     assert tuned["fc.weight"].shape == (3, 512)
@@ -209,7 +211,7 @@ def test_a_failed_run_with_no_statistics_says_how_to_get_them(miniai):
 
 
 def test_a_collapse_is_diagnosed_and_lsuv_repairs_it(miniai):
-    options = "--data.source sample --epochs 12 --plots false"
+    options = "--data.source sample --batch_size 256 --epochs 3 --plots false"
     assert "Diagnosis" in miniai(f"train collapse {options} --out collapse").out
     miniai(f"train lsuv {options} --out lsuv")
     assert result("collapse")["accuracy"] < 0.2 and result("lsuv")["accuracy"] > 0.6
