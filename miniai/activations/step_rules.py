@@ -94,6 +94,7 @@ def updates_too_large(run: History) -> Finding | None:
     if run.updates is None or not run.slow:
         return None
     typical = np.nanmedian(run.updates.ratios, axis=1)
+    typical = typical[: first(np.isinf(typical))]  # a NaN in the gradients is another rule's matter
     if (row := first(typical > 0.5)) is None:
         row = first(typical > 0.1) if np.median(typical) > 0.1 else None
     if row is None:
@@ -117,7 +118,7 @@ def updates_too_small(run: History) -> Finding | None:
     if not (largest := np.nanmax(ratios)) < 3e-4:
         return None
     if largest:
-        remedy = _new_rate(run, len(run.rates), min(1e-2 / np.nanmedian(ratios), 3e-2 / largest))
+        remedy = _new_rate(run, len(run.rates), min(2e-2 / np.nanmedian(ratios), 4e-2 / largest))
     else:
         remedy = "Check that the rate is above 0, and that the optimizer was given `model.parameters()`."
     return Finding(
