@@ -1,0 +1,52 @@
+"""A small, fast, callback-driven training framework on PyTorch.
+
+Every public class and function is here, except the function `conv`, whose name belongs to its module.
+They load on first use, so that the command line can answer without importing torch.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+PUBLIC_MODULES = (
+    *("learner", "datasets", "conv", "activations", "init", "sgd", "resnet", "augment"),
+    *("accel", "callbacks", "layers", "probes", "training", "tensors"),
+)
+
+if TYPE_CHECKING:
+    from miniai.accel import *
+    from miniai.activations import *
+    from miniai.augment import *
+    from miniai.callbacks import *
+    from miniai.conv import collate_device as collate_device
+    from miniai.conv import def_device as def_device
+    from miniai.datasets import *
+    from miniai.init import *
+    from miniai.layers import *
+    from miniai.learner import *
+    from miniai.probes import *
+    from miniai.resnet import *
+    from miniai.sgd import *
+    from miniai.tensors import *
+    from miniai.training import *
+else:
+
+    def _public() -> dict[str, Any]:
+        modules = [import_module(f"miniai.{name}") for name in PUBLIC_MODULES]
+        return {name: getattr(module, name) for module in modules for name in module.__all__ if name != "conv"}
+
+    def __getattr__(name: str) -> Any:
+        if name == "__all__":
+            return sorted(_public())
+        if name.isidentifier() and not name.startswith("_"):
+            if find_spec(f"miniai.{name}"):
+                return import_module(f"miniai.{name}")
+            globals().update(_public())
+            if name in globals():
+                return globals()[name]
+        raise AttributeError(f"module 'miniai' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted([*_public(), *PUBLIC_MODULES])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable
-from os import PathLike
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, optim
 
+from miniai import probes
 from miniai.callback import (
     STEPS,
     Callback,
@@ -30,6 +30,7 @@ from miniai.callbacks.grads import trained_parameters
 from miniai.callbacks.metrics import MetricsCB
 from miniai.callbacks.progress import ProgressCB
 from miniai.callbacks.train import SingleBatchCB, TrainCB, stated_n_inp
+from miniai.probes import LRFinderCB
 from miniai.state import mark_trained
 from miniai.tensors import ModelParameters, count_samples, to_cpu
 
@@ -39,6 +40,7 @@ __all__ = [
     "CancelEpochException",
     "CancelFitException",
     "DeviceCB",
+    "LRFinderCB",
     "Learner",
     "MetricsCB",
     "MomentumLearner",
@@ -118,14 +120,19 @@ class Learner:
         try:
             self._look_up()
             self._forget_gradients(train)
-            self._fit()
+            self._fit(self.model, self.opt)
         finally:
             self.cbs[:] = [cb for cb in self.cbs if all(cb is not passed for passed in extra)]
             self._dispatch = Dispatch(())
             self._forget_gradients(train)
 
     @with_cbs("fit")
-    def _fit(self) -> None:
+    def _fit(self, model: nn.Module, opt: Any) -> None:
+        replaced = self.model is not model and set(model.parameters()).isdisjoint(self.model.parameters())
+        if replaced and self.opt is opt and True in self.passes:
+            raise ValueError(
+                "A callback replaced `learn.model`, which cannot train unless it replaces `learn.opt` too."
+            )
         for self.epoch in self.epochs:
             for training in self.passes:
                 self.one_epoch(training)
@@ -251,13 +258,16 @@ class Learner:
         """The number of samples in `batch`: the target's length, else the first input's."""
         return count_samples(self.batch, self.n_inp)
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write the weights and the optimizer's state to `path`, atomically."""
-        snapshots.save(self, path)
-
-    def load(self, path: str | PathLike[str]) -> None:
-        """Take the weights from a file of `save`, `SaveBestCB` or `CheckpointCB`, or from a checkpoint folder."""
-        snapshots.load(self, path)
+    # Functions of a learner that live elsewhere.
+    save = snapshots.save
+    load = snapshots.load
+    lr_find = probes.lr_find
+    summary = probes.summary
+    show_image_batch = probes.show_image_batch
+    capture_preds = probes.capture_preds
+    tta = probes.tta
+    confusion_matrix = probes.confusion_matrix
+    show_mistakes = probes.show_mistakes
 
 
 class TrainLearner(Learner):

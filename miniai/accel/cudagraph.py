@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 REHEARSALS = 2  # traced steps that must agree, after one plain step in which libraries set themselves up
 FIRST_RECHECK = 1000  # steps, after which one is traced again, and so on at every doubling
 MAX_KINDS = 64
+MAX_NEW_IN_A_ROW = 16
 
 
 def _results(learn: Learner, run: Run) -> dict[str, Any]:
@@ -73,7 +74,7 @@ class Kind:
     last_epoch: int = 0
     steps: int = 0
     rehearsals: int = 0
-    recheck_at: int = FIRST_RECHECK
+    recheck_at: int = 0
     is_eager: bool = False
     operators: Counter[str] | None = None
     leaves: list[Tensor] = field(default_factory=list)
@@ -101,6 +102,7 @@ class CudaGraphCB(Callback):
     def _forget(self) -> None:
         self._recorder: Any = None
         self._conditions: Conditions | None = None
+        self._new_in_a_row = 0
         self._kinds: dict[Hashable, dict[Hashable, Kind]] = {}  # by conditions, then by signature
 
     def recorder_for(self, device: torch.device) -> Any:
@@ -129,8 +131,7 @@ class CudaGraphCB(Callback):
         if kind is None or kind.is_eager:
             return self._eagerly(learn, run)
         kind.steps += 1
-        can_trace = kind.steps > 1 and not torch.autograd._profiler_enabled()  # profilers do not nest
-        if can_trace and (kind.rehearsals < REHEARSALS or kind.steps >= kind.recheck_at):
+        if kind.steps > 1 and (kind.rehearsals < REHEARSALS or kind.steps >= kind.recheck_at):
             return self._rehearse(learn, run, kind)
         if kind.graph is None and kind.rehearsals >= REHEARSALS:
             self._capture(learn, run, kind)
@@ -147,8 +148,9 @@ class CudaGraphCB(Callback):
             self._conditions = Conditions(learn)
             self._current = self._kinds.get(self._conditions.key, {})
         shape = safety.signature(learn.batch)
-        if shape not in self._current:
-            if len(self._all_kinds()) >= MAX_KINDS:
+        self._new_in_a_row = 0 if shape in self._current else self._new_in_a_row + 1
+        if self._new_in_a_row:
+            if self._new_in_a_row > MAX_NEW_IN_A_ROW or len(self._all_kinds()) >= MAX_KINDS:
                 self._report(learn, "the batches' shapes, or the model's attributes or hooks, keep changing")
                 return None
             self._current[shape] = Kind(self._conditions)
@@ -188,7 +190,7 @@ class CudaGraphCB(Callback):
             safety.check_replayable("the gradient", [leaf.grad for leaf in kind.leaves], device)
             safety.check_same_operators(kind.operators or operators, operators)
             kind.operators, kind.rehearsals = operators, kind.rehearsals + 1
-            kind.recheck_at = max(kind.recheck_at, 2 * kind.steps)
+            kind.recheck_at = max(FIRST_RECHECK, 2 * kind.steps)
         except Unsafe as reason:
             self._give_up(learn, str(reason))
         finally:

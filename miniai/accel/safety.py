@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from miniai.replay import is_graph_safe
 from miniai.state import rng_state
@@ -141,21 +142,36 @@ class Conditions:
         return same_objects and self._facts == self._look_at_facts(learn)
 
 
-def trace(run: Callable[[], Any], device: torch.device) -> Counter[str]:
-    """Call `run` and count its operators, with their scalar arguments. Veto draws from a generator on the host.
+class _Operators(TorchDispatchMode):
+    """Counts the operators that run, with the arguments that are not tensors."""
 
-    This uses the profiler because, unlike a dispatch mode, it changes neither the kernels nor what gets compiled.
-    """
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # so that a compiled model stays compiled while it is watched
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "aten" and op is not torch.ops.aten.detach.default:
+            self.counts[f"{op}{[x for x in leaves((args, kwargs)) if isinstance(x, _PLAIN)]}"] += 1
+        return op(*args, **(kwargs or {}))
+
+
+def trace(run: Callable[[], Any], device: torch.device) -> Counter[str]:
+    """Call `run` and count its operators. Veto draws from a random generator on the host."""
     before = rng_state()
-    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+    with _Operators() as operators:
         run()
     after = rng_state()
     if before["python"] != after["python"] or before["numpy"] != after["numpy"]:
         raise Unsafe("the step draws from Python's or numpy's random generator")
     if device.type != "cpu" and not torch.equal(before["torch"], after["torch"]):
         raise Unsafe("the step draws from torch's random generator on the CPU")
-    events = profile.kineto_results.events()  # type: ignore[union-attr]
-    return Counter(f"{e.name()}{e.concrete_inputs()}" for e in events if e.name().startswith("aten::"))
+    return operators.counts
 
 
 def check_same_operators(first: Counter[str], second: Counter[str]) -> None:

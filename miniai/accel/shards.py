@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from miniai.accel.world import Ranks
+from miniai.datasets.resident import ResidentLoader
 from miniai.state import keeping_rng, rng_state, seed_generators, set_rng_state
 from miniai.tensors import count_samples, length_hint
 
@@ -47,21 +48,28 @@ def shard(loader: Any, world: Ranks, n_inp: int) -> Iterator[Any]:
 class _OwnIndices:
     """A batch sampler that gives this process's part of the order that the main process draws."""
 
-    def __init__(self, batch_sampler: Any, world: Ranks) -> None:
-        self.batch_sampler, self.world = batch_sampler, world
+    def __init__(self, batch_sampler: Any, world: Ranks, device: torch.device | None) -> None:
+        self.batch_sampler, self.world, self.device = batch_sampler, world, device
         self.sizes: list[list[int]] = []
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[Any]:
         drawn = self.batch_sampler if self.world.is_main else ()
         order = self.world.gather([rows.tolist() if hasattr(rows, "tolist") else list(rows) for rows in drawn])[0]
-        for dealt in _rounds(order, self.world.size):
-            self.sizes.append([len(rows) for rows in dealt])
-            yield _own(dealt, self.world)
+        rounds = list(_rounds(order, self.world.size))
+        self.sizes = [[len(rows) for rows in dealt] for dealt in rounds]
+        own = [_own(dealt, self.world) for dealt in rounds]
+        if self.device is None:
+            yield from own
+        else:  # in one copy, as each copy to a GPU waits for it
+            yield from torch.tensor([row for rows in own for row in rows], device=self.device).split(
+                list(map(len, own))
+            )
 
 
 def _by_index(loader: Any, world: Ranks) -> Iterator[tuple[Any, list[int]]]:
     """Load only this process's batches."""
-    own, indices = copy.copy(loader), _OwnIndices(loader.batch_sampler, world)
+    device = loader.device if isinstance(loader, ResidentLoader) else None
+    own, indices = copy.copy(loader), _OwnIndices(loader.batch_sampler, world, device)
     vars(own).update(batch_sampler=indices, _iterator=None)  # a DataLoader refuses plain assignment
     for i, batch in enumerate(own):
         yield batch, indices.sizes[i]

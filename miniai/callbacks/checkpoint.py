@@ -123,7 +123,7 @@ class CheckpointCB(Callback):
             done += 1
             if not learn.accumulating:
                 stop = learn.world.any(self._stop_requested)
-                if stop or (self.every and learn.n_steps - self._last_save >= self.every):
+                if stop or (self.every and learn.n_steps // self.every > self._last_save // self.every):
                     self._save(learn, learn.epoch, done)
                 if stop:
                     self.stopped, self._stop_requested = True, False

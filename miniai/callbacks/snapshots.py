@@ -153,7 +153,7 @@ def is_finite(model: nn.Module) -> bool:
 
 
 def save(learn: Learner, path: str | PathLike[str]) -> None:
-    """What `learn.save` does."""
+    """Write the weights and the optimizer's state to the file `path`, atomically."""
     file = Path(path).expanduser()
     if file.is_dir():
         raise IsADirectoryError(f"{file} is a folder. Give the name of a file, such as {file / 'model.pt'}.")
@@ -164,7 +164,10 @@ def save(learn: Learner, path: str | PathLike[str]) -> None:
 
 
 def load(learn: Learner, path: str | PathLike[str]) -> None:
-    """What `learn.load` does."""
+    """Take the weights from a file of `save`, `SaveBestCB` or `CheckpointCB`, or from a checkpoint's folder.
+
+    `learn.opt`, if there is one of the saved kind, gets its state too. To continue a fit, see `CheckpointCB`.
+    """
     file = Path(path).expanduser()
     file = file / CHECKPOINT_NAME if file.is_dir() else file
     snapshot = read(file)

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: train test lint test-browser notebooks bench
+
+train: .venv/with-base
+	$(BIN)/miniai train configs/quick.toml
+
+test: .venv/with-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-browser: .venv/with-dev .venv/with-browser
+	$(BIN)/pytest -q -m browser tests/test_browser.py
+
+notebooks: .venv/with-dev
+	$(BIN)/python nbs/execute.py
+
+bench: .venv/with-peers
+	$(BIN)/python -m benchmarks.peers
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Each stamp stands for an install: of the package, or of one of its extras.
+.venv/with-base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[$*]"
+	touch $@

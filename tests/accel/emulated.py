@@ -1,0 +1,76 @@
+"""A stand-in for CUDA graphs on the CPU, faithful where it matters.
+
+Capture leaves no trace on any tensor or generator. A replay runs no user's Python, reads the same buffers, and
+overwrites the same results.
+"""
+
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from miniai.accel import CudaGraphCB
+
+
+def raw(t):
+    """The same memory, with no autograd history or version counter."""
+    return torch.empty(0, dtype=t.dtype).set_(t.untyped_storage(), t.storage_offset(), t.shape, t.stride())
+
+
+def memory(t):
+    return torch.empty(0, dtype=torch.uint8).set_(t.untyped_storage())
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.before, self.made = [], {}, {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        for t in tree_leaves((args, kwargs)):
+            if isinstance(t, torch.Tensor) and t.untyped_storage().data_ptr() not in self.made | self.before:
+                self.before[t.untyped_storage().data_ptr()] = memory(t), memory(t).clone()
+        inputs = tree_map_only(torch.Tensor, raw, (args, kwargs))
+        result = op(*args, **kwargs)
+        outputs = [raw(t) if isinstance(t, torch.Tensor) else None for t in tree_leaves(result)]
+        for t in outputs:
+            if t is not None and t.untyped_storage().data_ptr() not in self.before:
+                self.made[t.untyped_storage().data_ptr()] = t
+        if not op.is_view and torch.Tag.inplace_view not in op.tags:
+            self.calls.append((op, inputs, outputs))
+        return result
+
+    def replay(self):
+        for op, (args, kwargs), outputs in self.calls:
+            for buffer, value in zip(outputs, tree_leaves(op(*args, **kwargs))):
+                if buffer is not None and buffer.data_ptr() != value.data_ptr():
+                    buffer.copy_(value)
+
+
+class TapeRecorder:
+    device = torch.device("cpu")
+
+    @contextmanager
+    def rehearsal(self):
+        yield
+
+    def capture(self, run):
+        tape = Tape()
+        try:
+            with torch.random.fork_rng([]), tape:
+                run()
+        finally:
+            for buffer, content in tape.before.values():
+                buffer.copy_(content)
+            for t in tape.made.values():
+                memory(t).fill_(255)  # NaN, for whoever reads a result without a replay
+        return tape.replay
+
+
+class EmulatedGraphCB(CudaGraphCB):
+    def recorder_for(self, device):
+        return TapeRecorder()
