@@ -1,6 +1,6 @@
 """One epoch of Fashion-MNIST at the suggested rate, against the best rate of a grid. The aim is within 2 points.
 
-None of these models or seeds was used to choose the rule for the suggestion. It takes about five minutes of one core.
+The rule for the suggestion was fitted on other models and seeds. This takes about six minutes of one core.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -179,17 +179,21 @@ def _names(model: nn.Module, depth: int | None) -> dict[nn.Module, str]:
     return names
 
 
+def _size(parameters: Iterable[Tensor]) -> int:
+    return sum(p.numel() for p in parameters if not nn.parameter.is_lazy(p))
+
+
 def _rows(model: nn.Module, forward: Callable[[], Any], depth: int | None) -> list[LayerRow]:
     """A row for each call of an innermost layer, and for any other module with parameters or FLOPs of its own."""
     names = _names(model, depth)
     trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
     root = _trace(model, names, forward)
-    counted: set[Tensor] = set()
+    counted: set[nn.Parameter] = set()
 
     def row(call: _Call, whole: bool) -> LayerRow:
         own = set(call.module.parameters(recurse=whole)) - counted
         counted.update(own)
-        sizes = (sum(p.numel() for p in group if not nn.parameter.is_lazy(p)) for group in (own, own & trainable))
+        sizes = _size(own), _size(own & trainable)
         flops = call.flops - sum(inner.flops for inner in call.inner)
         return LayerRow(names[call.module], type(call.module).__name__, call.input, call.output, *sizes, flops)
 

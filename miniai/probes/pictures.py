@@ -53,7 +53,8 @@ def _grid(owner: str, images: Sequence[Any], **kw: Any) -> Figure:
     if getattr(images[0], "ndim", 0) not in (2, 3):
         shape = tuple(getattr(images[0], "shape", ()))
         raise ValueError(f"{owner} shows images, but a sample's input has the shape {shape}, not HW or CHW.")
-    show_images(images, **{"imsize": 2, "layout": "constrained"} | kw)
+    kw = {"imsize": 2, "layout": "constrained", **kw}
+    show_images(images, **kw)
     return plt.gcf()
 
 
@@ -113,8 +114,7 @@ class ConfusionMatrix(Picture):
     def most_confused(self, n: int = 5) -> list[tuple[str, str, int]]:
         """The `n` commonest errors, as (true class, predicted class, count)."""
         errors = self.counts.clone().fill_diagonal_(0)
-        pairs = errors.nonzero()
-        pairs = pairs[errors[errors > 0].argsort(descending=True, stable=True)[:n]].tolist()
+        pairs = errors.nonzero()[errors[errors > 0].argsort(descending=True, stable=True)[:n]].tolist()
         return [(self.class_names[true], self.class_names[taken], int(errors[true, taken])) for true, taken in pairs]
 
     def __repr__(self) -> str:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 MAX_LR = 1e4  # ends a sweep whose loss never rises
 MIN_STEPS = 5  # fewer cannot tell a rise from the noise between batches
-SHARE_OF_FALL = 0.8
+SHARE_OF_FALL = 0.95
 
 
 def _noise(losses: Sequence[float]) -> float:
@@ -53,7 +53,7 @@ def _turning_rate(lrs: Sequence[float], losses: Sequence[float]) -> tuple[float 
     stable = _smooth(_before_first_blow_up(losses, start))
     if (fall := start - min(stable)) > noise:
         step = next(i for i, loss in enumerate(stable) if loss <= start - SHARE_OF_FALL * fall)
-        return lrs[step], "just below where the loss stopped falling"
+        return lrs[step], "below where the loss stopped falling"
     step = next((i for i, loss in enumerate(_smooth(losses)) if loss > start + noise), len(losses) - 1)
     if len(losses) == len(lrs) and max(losses[step:]) <= start + noise:
         return None, f"the loss did not change up to a rate of {lrs[-1]:.2g}. Check the gradients, or add epochs"
@@ -70,7 +70,7 @@ def _lag_allowance(learn: Learner, group: dict[str, Any]) -> float:
     """Momentum delays a rate's effect, so the curve turns at too high a one. The exponents are fitted to runs."""
     momentum = float(max(group.get("momentum", 0), group.get("betas", (0,))[0], getattr(learn, "mom", 0)))
     like_adam = "betas" in group and "momentum" not in group
-    return max(1 - momentum, 0.01) ** (1 / 3 if like_adam else 0.8)
+    return max(1 - momentum, 0.01) ** (0.45 if like_adam else 0.68)
 
 
 class LRFinderCB(Callback):

@@ -121,7 +121,7 @@ def test_a_step_that_overflows_uses_no_rate():
 def test_the_end_of_the_curve_does_not_move_the_suggestion(end):
     found = sweep_over([*VALLEY, end, 1.0, 1.0])
     assert len(found.losses) == len(VALLEY) + 1
-    assert found.suggestion == sweep_over(VALLEY).suggestion == pytest.approx(1e-5 * 1.3**17, rel=0.31)
+    assert found.suggestion == sweep_over(VALLEY).suggestion == pytest.approx(1e-5 * 1.3**19)
     assert found.figure.axes[0].get_ylim()[1] < 3
 
 
@@ -148,7 +148,7 @@ def test_momentum_lowers_the_suggestion():
     plain, adam, heavy = (
         sweep_over(VALLEY, opt_func=f).suggestion for f in (optim.SGD, optim.Adam, partial(optim.SGD, momentum=0.9))
     )
-    assert (plain / adam, plain / heavy) == pytest.approx((2.15, 6.31), abs=0.01)
+    assert (plain / adam, plain / heavy) == pytest.approx((2.82, 4.79), abs=0.01)
 
 
 def test_curves_with_no_fall_say_so():
