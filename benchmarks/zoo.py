@@ -186,6 +186,8 @@ def pairs(zoo: dict[str, Species], seeds: range) -> Iterator[Pair]:
                 faulty, stats = watched(planted(species, seed, fault))
                 if faulty <= healthy - HARM:
                     break
+            else:
+                raise RuntimeError(f"No fault harms {name}, which reaches only {healthy:.0%} when healthy.")
             used[fault] += 1
             findings, run = stats.diagnose(), planted(species, seed, fault)
             if findings:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from miniai.activations.backward import GradientTaps
-from miniai.activations.measure import HIST, MEAN, STD
+from miniai.activations.measure import STATS
 from miniai.activations.series import Series
 from miniai.replay import is_graph_safe
 from miniai.tensors import listify, map_tensors
@@ -51,7 +51,7 @@ class Record:
         if self._n_listed < len(self.series):
             rows = self.series.table(self._n_listed)
             self.stats = self._stats or ([], [], [])
-            for entries, column in zip(self._stats, (MEAN, STD, HIST)):
+            for entries, column in zip(self._stats, STATS):
                 entries.extend(rows[:, column].unbind())
         if self._stats is None:
             raise AttributeError(f"The hook on {self.name} has no `stats` yet: no batch has been recorded.")

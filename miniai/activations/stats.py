@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from array import array
 from collections import Counter
@@ -20,7 +21,7 @@ from miniai.activations.grads import GradStats
 from miniai.activations.history import History, Trace, Updates, columns
 from miniai.activations.hooks import Hook, Record
 from miniai.activations.layer import Layer, measure, traits_of
-from miniai.activations.measure import HIST, MEAN, STD, distribution, first_tensor, flat, real, sample
+from miniai.activations.measure import MEAN, STATS, STD, distribution, first_tensor, flat, real, sample
 from miniai.activations.series import Series
 from miniai.callback import Run
 from miniai.replay import graph_safe, hand_over
@@ -40,7 +41,7 @@ def _keep_row(hook: Any, row: Tensor) -> None:
         return
     if not hasattr(hook, "stats"):  # a hook class of the user's own
         hook.stats = ([], [], [])
-    for entries, column in zip(hook.stats, (MEAN, STD, HIST)):
+    for entries, column in zip(hook.stats, STATS):
         entries.append(row[column].cpu())
 
 
@@ -84,6 +85,7 @@ class ActivationStats(HooksCallback):
         self.every, self.exact = every, exact
         self._calls: Counter[Hook] | None = None  # counts each module's calls, while a recorded forward pass runs
         self._latest: Any = None
+        self._grads: GradStats | None = None
 
     def before_fit(self, learn: Learner) -> None:
         modules = self._attach(learn.model, self._on_output if self.every == 1 else self._on_every_nth_output)
@@ -96,6 +98,10 @@ class ActivationStats(HooksCallback):
         self._rates = array("d")
         self._fresh = not any(is_trained(module) for module in learn.model.modules())
         self._grads = next((cb for cb in learn.cbs if isinstance(cb, GradStats)), None)
+
+    def cleanup_fit(self, learn: Learner) -> None:
+        super().cleanup_fit(learn)
+        self._grads = copy.copy(self._grads)  # the record of this fit, also if the GradStats goes on to another
 
     def before_batch(self, learn: Learner) -> None:
         if learn.training:

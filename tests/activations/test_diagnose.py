@@ -161,3 +161,10 @@ def test_findings_print_as_text_and_as_html_with_names_as_typed():
     page = findings._repr_html_()
     assert "&lt;script&gt;<span>$</span>x" in page and "a &lt; b" in page and f"<code>{code}</code>" in page
     assert "No findings" in repr(Diagnosis()) and "No findings" in Diagnosis()._repr_html_()
+
+
+def test_a_later_fit_of_the_same_gradstats_does_not_change_the_diagnosis():
+    stats, grads, dls = ActivationStats(), GradStats(), loaders(in_batches((X, Y), 64))
+    Learner(mlp(), dls, F.cross_entropy, 1e-6, [stats, grads]).fit()
+    Learner(mlp(), dls, F.cross_entropy, 0.1, grads).fit()
+    assert [finding.kind for finding in stats.diagnose()] == ["updates too small"]
