@@ -115,6 +115,8 @@ def _compare(parser: ArgumentParser, arguments: list[str]) -> int:
     parser.add_argument("runs", nargs="+", help="the runs' folders")
     parser.add_argument("--plot", metavar="FILE", default="compare.png", help="where the curves go")
     given = parser.parse_args(arguments)
+    if _path(given.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot {given.plot}: give a file that ends in .png, .svg or .pdf.")
     from miniai.baselines.compare import compare
 
     compare([_path(run) for run in given.runs], _path(given.plot))

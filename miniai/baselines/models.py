@@ -41,7 +41,7 @@ class ScaledLinear(nn.Linear):
 def speednet(
     shape: Shape,
     num_classes: int,
-    widths: Sequence[int] = (24, 48, 96),
+    widths: Sequence[int] = (16, 40, 96),
     depth: int = 1,
     stem: int = 0,
     act: str = "relu",

@@ -74,6 +74,7 @@ def test_a_bad_config_gives_one_line_with_the_file_and_cause(miniai, content, ca
         ("train --resume run --epochs 3", "nothing else"),
         ("train --resume nowhere", "not a run"),
         ("eval nowhere", "not a run"),
+        ("compare run --plot result.json", ".png"),
         ("predict run", "images"),
     ],
 )

@@ -155,6 +155,7 @@ def test_own_images_and_model_resume_from_another_directory(miniai, monkeypatch,
     miniai("train --resume ../run")
     assert_same_run("../whole", "../run")
 
+    assert "other data" not in miniai("eval ../run").out
     Image.new("RGB", (200, 90), (220, 40, 40)).save("red.jpg")
     table = list(csv.reader(io.StringIO(miniai("predict ../run red.jpg", "../my photos/green, $dark$/0.JPG").out)))
     assert [row[1] for row in table] == ["class", "'=1+1", "green, $dark$"]
