@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import base64
 import html
 import io
+import re
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 PLOT_SHARE = 0.02  # of a fit's time that redrawing the live plot may take
 PLOT_POINTS = 500
+FIRST_PLOT = 2.0  # seconds; a shorter fit draws only its final plot
+BAR_STYLE = '<style>.miniai-bars progress {{ width: 300px }}</style><div class="miniai-bars">{}</div>'
 
 
 def clock(seconds: float) -> str:
@@ -52,12 +57,11 @@ class Display:
     def _print_cells(self, row: dict[str, Any]) -> None:
         print("  ".join(str(row[name]).ljust(width) for name, width in self._widths.items()).rstrip(), flush=True)
 
-    def _move(self, bar: Any, done: int, comment: str) -> None:
-        """Draw a fastprogress bar. It never iterates the loader, as a total that is too small would cut the data."""
-        elapsed = time.monotonic() - self._began
-        bar.total = self.total if self.total and done <= self.total else None
-        left = f", {clock(elapsed / done * (bar.total - done))} left" if bar.total else ""
-        bar.on_update(done, f"{done}/{bar.total or '?'}{left}, {comment}")
+    def _position(self, done: int, comment: str) -> tuple[int | None, str]:
+        """A bar's total and label. Bars never iterate the loader, as a total that is too small would cut the data."""
+        total = self.total if self.total and done <= self.total else None
+        left = f", {clock((time.monotonic() - self._began) / done * (total - done))} left" if total else ""
+        return total, f"{done}/{total or '?'}{left}, {comment}"
 
 
 class TerminalDisplay(Display):
@@ -73,7 +77,8 @@ class TerminalDisplay(Display):
 
     def update(self, done: int, comment: str) -> None:
         self._bar.prefix = f"Epoch {self.epoch + 1}/{self.n_epochs}"
-        self._move(self._bar, done, comment)
+        self._bar.total, label = self._position(done, comment)
+        self._bar.on_update(done, label)
         print("\x1b[K\r", end="", flush=True)  # so that whatever prints next starts at the margin
 
     def add_row(self, row: dict[str, Any]) -> None:
@@ -85,49 +90,58 @@ class TerminalDisplay(Display):
 
 
 class NotebookDisplay(Display):
-    """Two bars, a table and a plot, each one output that is updated in place."""
+    """Two outputs that are updated in place: the bars with the table, and the plot. The bars leave nothing behind."""
 
     has_bars = True
     interval = 0.25
 
     def __init__(self, n_epochs: int) -> None:
-        from fastprogress.fastprogress import NBProgressBar
+        from fastprogress.fastprogress import html_progress_bar
 
         super().__init__(n_epochs)
-        self._epochs, self._batches = (NBProgressBar((), total=max(n_epochs, 1), leave=False) for _ in range(2))
-        self._epochs.on_iter_begin()
-        self._batches.on_iter_begin()
-        self._shown_epoch = -1
+        self._draw_bar = html_progress_bar
         self._outputs: dict[str, Any] = {}
-        self._head, self._rows = "", list[str]()
-        self._table_due, self._table_is_stale = 0.0, False
-        self._plot_due = time.monotonic() + 1.0
+        self._bars: list[tuple[int, int | None, str]] = []
+        self._columns: list[str] = []
+        self._html_rows: list[str] = []
+        self._text_rows: list[str] = []
+        self._table_due = 0.0
+        self._plot_due = time.monotonic() + FIRST_PLOT
         self._figure: Any = None
 
     def update(self, done: int, comment: str) -> None:
-        if self._shown_epoch != self.epoch:
-            self._shown_epoch = self.epoch
-            self._epochs.on_update(self.epoch, f"Epoch {self.epoch + 1}/{self.n_epochs}")
-        self._move(self._batches, done, comment)
-        self._show_table()
+        epochs = (self.epoch, self.n_epochs, f"Epoch {self.epoch + 1}/{self.n_epochs}")
+        self._bars = [epochs, (done, *self._position(done, comment))]
+        self._show_table_if_due()
 
     def add_row(self, row: dict[str, Any]) -> None:
-        self._head = _html_row("th", row)
-        self._rows.append(_html_row("td", row.values()))
-        self._table_is_stale = True
-        self._show_table()
+        if list(row) != self._columns:
+            self._columns = list(row)
+            self._add_cells("th", self._columns)
+        self._add_cells("td", row.values())
+        self._show_table_if_due()
 
-    def _show_table(self, final: bool = False) -> None:
-        if self._table_is_stale and (final or time.monotonic() >= self._table_due):
-            table = f"<table><thead>{self._head}</thead><tbody>{''.join(self._rows)}</tbody></table>"
-            self._show("table", {"text/html": table, "text/plain": f"<{len(self._rows)} rows of metrics>"})
-            # The whole table is sent each time, so a long one is sent less often.
-            self._table_due, self._table_is_stale = time.monotonic() + self.interval + len(self._rows) / 1000, False
+    def _add_cells(self, tag: str, cells: Iterable[Any]) -> None:
+        texts = [str(cell) for cell in cells]
+        self._text_rows.append("\t".join(texts))
+        self._html_rows.append("<tr>" + "".join(f"<{tag}>{_as_html(text)}</{tag}>" for text in texts) + "</tr>")
+
+    def _show_table_if_due(self) -> None:
+        if time.monotonic() >= self._table_due:
+            self._show_table()
+            # Passes can be very short. The whole table is sent each time, so a long one is sent less often.
+            self._table_due = time.monotonic() + 0.1 + len(self._html_rows) / 1000
+
+    def _show_table(self) -> None:
+        page = BAR_STYLE.format("".join(str(self._draw_bar(*bar)) for bar in self._bars)) if self._bars else ""
+        if self._html_rows:
+            head, *body = self._html_rows
+            page += f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"
+        self._show("table", {"text/html": page, "text/plain": "\n".join(self._text_rows)})
 
     def plot(self, losses: list[float], val_steps: list[int], val_losses: list[float], final: bool) -> None:
         if not final and time.monotonic() < self._plot_due:
             return
-        self._show_table(final=True)
         if self._figure is None:
             self._figure = _loss_figure()
         began = time.monotonic()
@@ -142,10 +156,10 @@ class NotebookDisplay(Display):
         axes.autoscale_view()
         png = io.BytesIO()
         self._figure.canvas.print_png(png)
-        self._show("plot", {"image/png": png.getvalue(), "text/plain": "<loss curves>"})
+        self._show("plot", {"image/png": base64.b64encode(png.getvalue()).decode(), "text/plain": "<loss curves>"})
         self._plot_due = time.monotonic() + (time.monotonic() - began) / PLOT_SHARE
 
-    def _show(self, name: str, bundle: dict[str, Any]) -> None:
+    def _show(self, name: str, bundle: dict[str, str]) -> None:
         from IPython.display import display
 
         if name in self._outputs:
@@ -154,15 +168,14 @@ class NotebookDisplay(Display):
             self._outputs[name] = display(bundle, raw=True, display_id=True)
 
     def close(self) -> None:
-        self._show_table(final=True)
-        self._epochs.on_iter_end()
-        self._batches.on_iter_end()
+        self._bars = []
+        if self._outputs:
+            self._show_table()
 
 
-def _html_row(tag: str, cells: Any) -> str:
-    # The classes keep Jupyter from reading `$...$` as mathematics.
-    texts = "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells)
-    return f'<tr class="tex2jax_ignore mathjax_ignore">{texts}</tr>'
+def _as_html(text: str) -> str:
+    # Jupyter typesets what lies between `$` and `$`, or `\(` and `\)`, unless an element divides them.
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
 
 
 def _loss_figure() -> Any:
@@ -174,6 +187,7 @@ def _loss_figure() -> Any:
     axes = figure.add_axes((0.12, 0.15, 0.85, 0.8), xlabel="training batch", ylabel="loss")
     axes.plot([], [], label="train")
     axes.plot([], [], "o-", markersize=4, label="valid")
+    axes.locator_params("x", integer=True, nbins=6)
     axes.legend(loc="upper right")
     return figure
 
