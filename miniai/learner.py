@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ from miniai.callbacks.metrics import MetricsCB
 from miniai.callbacks.progress import ProgressCB
 from miniai.callbacks.train import SingleBatchCB, TrainCB, stated_n_inp
 from miniai.probes import LRFinderCB
-from miniai.state import mark_trained
+from miniai.state import mark_trained, shadow
 from miniai.tensors import ModelParameters, count_samples, to_cpu
 
 __all__ = [
@@ -54,7 +55,7 @@ __all__ = [
 ]
 
 DEFAULT_LR = 0.1
-PASS_STATE = ("training", "dl", "batches", "iter", "batch", "preds", "loss")
+PASS_STATE = ("training", "dl", "iter", "batch", "preds", "loss")
 _STOCK = TrainCB()
 
 
@@ -101,7 +102,7 @@ class Learner:
     def fit(
         self, n_epochs: int = 1, train: bool = True, valid: bool = True, cbs: Any = None, lr: float | None = None
     ) -> None:
-        """Run `n_epochs` of a training and a validation pass. `cbs` and `lr` hold for this fit only."""
+        """Run `n_epochs` of a training and a validation pass. `cbs` are for this fit, and `lr` for its optimizer."""
         if not hasattr(self.dls, "train" if train else "valid"):
             raise TypeError(f"`dls` is a {type(self.dls).__name__}, with no loaders. Pass DataLoaders(train, valid).")
         if self.opt_func is not None:
@@ -113,6 +114,7 @@ class Learner:
             for group in self.opt.param_groups:
                 group["lr"] = lr
         self.n_epochs, self.epochs, self.epoch, self.n_steps = n_epochs, range(n_epochs), 0, 0
+        self.world = World()
         self.passes = [True] * bool(train) + [False] * bool(valid and getattr(self.dls, "valid", None) is not None)
         self.cbs[:] = as_callbacks(self.cbs)
         extra = [cb for cb in as_callbacks(cbs) if all(cb is not own for own in self.cbs)]
@@ -139,19 +141,18 @@ class Learner:
 
     def one_epoch(self, training: bool) -> None:
         """Run one training or validation pass. A callback may call this inside another pass, which then goes on."""
-        outer = {name: getattr(self, name, None) for name in PASS_STATE} if self.batches else {}
-        self.training, self.dl = training, self.dls.train if training else self.dls.valid
-        self.batches = reader = self._read()
-        self.model.train(training)
-        self._look_up()
-        try:
+        with ExitStack() as stack:
+            if self.batches:
+                for name in PASS_STATE:
+                    shadow(stack, self, name, getattr(self, name, None))
+                for module in self.model.modules():
+                    shadow(stack, module, "training", module.training)
+            self.training, self.dl = training, self.dls.train if training else self.dls.valid
+            shadow(stack, self, "batches", stack.enter_context(closing(self._read())))  # closing stops the workers
+            self.model.train(training)
+            self._look_up()
             with torch.set_grad_enabled(training):
                 self._one_epoch()
-        finally:
-            reader.close()  # stops the loader's workers, also after an error
-            vars(self).update(outer or {"batches": ()})
-            if outer:
-                self.model.train(self.training)
 
     @with_cbs("epoch")
     def _one_epoch(self) -> None:

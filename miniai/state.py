@@ -67,7 +67,7 @@ def _global_generators() -> dict[str, Any]:
     generators = {"python": random, "numpy": np.random, "torch": torch.default_generator}
     if torch.cuda.is_available():
         torch.cuda.init()
-        generators["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        generators |= {f"cuda:{i}": generator for i, generator in enumerate(torch.cuda.default_generators)}
     if torch.backends.mps.is_available():
         generators["mps"] = torch.mps._get_default_mps_generator()
     return generators
@@ -108,17 +108,13 @@ def _order_keepers(loader: Any) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if hasattr(part, "__dict__")}
 
 
-# Integers that set a loader up rather than count its passes. A resumed run keeps its own.
-_SETTINGS = ("num_workers", "prefetch_factor", "timeout", "batch_size", "_IterableDataset_len_called")
-
-
 def loader_state(loader: Any) -> dict[str, Any]:
     """The counters and private generators of a loader, its samplers and its data set."""
     return {
         part: {
             name: value if type(value) is int else generator_state(value)
             for name, value in vars(keeper).items()
-            if isinstance(value, _GENERATORS) or (type(value) is int and name not in _SETTINGS)
+            if isinstance(value, _GENERATORS) or type(value) is int
         }
         for part, keeper in _order_keepers(loader).items()
     }

@@ -93,6 +93,13 @@ def device_of(model: nn.Module) -> torch.device:
     return next((t.device for t in chain(model.parameters(), model.buffers())), torch.device("cpu"))
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The user's model inside the wrappers of `torch.compile` and of data parallelism."""
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return unwrapped(model.module)
+    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+
+
 def widen(t: Tensor) -> Tensor:
     """`t` as float32 if it is of a half type, else as it is."""
     return t.float() if t.dtype in (torch.float16, torch.bfloat16) else t
@@ -155,6 +162,8 @@ def split_batch(batch: Any, n_inp: int = 1) -> tuple[Any, Any]:
 
     A mapping's targets are the values under `TARGET_KEYS`; with no such key it is split by position.
     """
+    if type(batch) is tuple or type(batch) is list:  # the usual case, before the slower checks
+        return batch[:n_inp], batch[n_inp:]
     if isinstance(batch, Mapping):
         if targets := [batch[key] for key in TARGET_KEYS if key in batch]:
             return [value for key, value in batch.items() if key not in TARGET_KEYS], targets

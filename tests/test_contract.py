@@ -86,7 +86,7 @@ def learner(cbs, kind=Learner):
     model = nn.Sequential(
         nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(0.2), Flatten(), nn.Linear(64, 3)
     )
-    opt_func = optim.SGD if kind is MomentumLearner else optim.AdamW
+    opt_func = optim.SGD if kind is MomentumLearner else fused(optim.AdamW)
     return kind(model, dls, F.cross_entropy, 0.02, [MetricsCB(accuracy=MulticlassAccuracy()), *cbs], opt_func)
 
 

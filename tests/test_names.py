@@ -51,8 +51,8 @@ FROZEN = {
     "tensors": """
         from_numpy listify to_cpu to_device to_numpy""",
 }
-BESIDE = """torch nn F optim init lr_scheduler tensor DataLoader default_collate T TF np plt mpl math random Path partial
-    wraps itemgetter attrgetter datasets load_dataset read_image ImageReadMode"""
+BESIDE = """torch nn F optim init lr_scheduler tensor DataLoader default_collate T TF np plt mpl math random Path
+    partial wraps itemgetter attrgetter datasets load_dataset read_image ImageReadMode"""
 EVERY_NAME = {name for names in FROZEN.values() for name in names.split()}
 
 
@@ -111,8 +111,8 @@ def test_imports_go_one_way():
         "__version__ tensors callback replay",
         "state plot layers conv",
         "resnet datasets callbacks",
-        "init sgd activations probes training accel",
-        "augment",
+        "init activations probes training accel",
+        "sgd augment",
         "learner",
         "*",
         "baselines imports",

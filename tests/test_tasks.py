@@ -44,7 +44,7 @@ class Gaussian(nn.Linear):
 def test_a_distribution_learns_its_mean_and_its_deviation():
     x = torch.randn(800, 1)
     dls = split(x, 2 * x[:, 0] + 0.3 * torch.randn(800))
-    row = fit(Gaussian(1, 2), dls, lambda d, y: -d.log_prob(y).mean(), std=lambda d, y: d.stddev.mean())
+    row = fit(Gaussian(1, 2), dls, lambda d, y: -d.log_prob(y).mean(), epochs=40, std=lambda d, y: d.stddev.mean())
     assert row["std"] == pytest.approx(0.3, abs=0.05)
     assert row["loss"] == pytest.approx(Normal(0, 0.3).entropy().item(), abs=0.15)
 
@@ -119,6 +119,12 @@ def test_dict_batches_go_by_keyword_into_a_model_that_gives_its_loss(output):
     assert fit(Bag(10, 2), dls, F.mse_loss, lr=0.1, a=MulticlassAccuracy())["a"] == 1
 
 
-def test_dict_batches_go_by_position_into_a_model_that_does_not_know_their_keys():
+class Lenient(nn.Linear):
+    def forward(self, x, **options):
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("make", [mlp, lambda: Lenient(6, 3)])
+def test_dict_batches_go_by_position_into_a_model_that_does_not_know_their_keys(make):
     rows = [{"label": y, "image": x} for x, y in zip(*blobs(256))]
-    assert fit(mlp(), loaders(DataLoader(rows, 32)), F.cross_entropy, a=MulticlassAccuracy())["a"] > 0.9
+    assert fit(make(), loaders(DataLoader(rows, 32)), F.cross_entropy, a=MulticlassAccuracy())["a"] > 0.9

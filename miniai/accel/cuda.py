@@ -58,6 +58,7 @@ class CudaRecorder:
         pool = next((graph.pool() for graph in self._graphs), None)
         generator = torch.cuda.default_generators[self.device.index]
         unharmed, collecting, graph = generator.clone_state(), gc.isenabled(), torch.cuda.CUDAGraph()
+        torch.cuda.empty_cache()  # during capture, cached blocks cannot be freed to make room
         gc.disable()  # freeing an old graph would break the capture
         try:
             with self._aside():

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from miniai.learner import Learner
 
 REHEARSALS = 2  # traced steps that must agree, after one plain step in which libraries set themselves up
-FIRST_RECHECK = 1000  # steps, after which one is traced again, and so on at every doubling
+FIRST_RECHECK = 1000  # besides the first step of each pass, this one is traced again, and so on at every doubling
 MAX_KINDS = 64
 MAX_NEW_IN_A_ROW = 16
 
@@ -76,7 +76,7 @@ class Kind:
     rehearsals: int = 0
     recheck_at: int = 0
     is_eager: bool = False
-    operators: Counter[str] | None = None
+    operators: Counter[Any] | None = None
     leaves: list[Tensor] = field(default_factory=list)
     graph: Graph | None = None
 
@@ -99,27 +99,31 @@ class CudaGraphCB(Callback):
         self.reason: str | None = None
         self._forget()
 
+    def _start_over(self) -> None:
+        """Drop all graphs. Never only some: destroying one frees a cuBLAS workspace that the others use."""
+        self._conditions: Conditions | None = None
+        self._kinds: dict[Hashable, dict[Hashable, Kind]] = {}  # by conditions, then by signature
+        self._current: dict[Hashable, Kind] = {}
+
     def _forget(self) -> None:
         self._recorder: Any = None
-        self._conditions: Conditions | None = None
         self._new_in_a_row = 0
-        self._kinds: dict[Hashable, dict[Hashable, Kind]] = {}  # by conditions, then by signature
+        self._start_over()
 
     def recorder_for(self, device: torch.device) -> Any:
         """What records steps on a device, if anything can."""
         return CudaRecorder(device) if device.type == "cuda" else None
 
     def before_fit(self, learn: Learner) -> None:
-        self.replays, self.reason = 0, None
+        self.replays, self.reason, self._has_changed = 0, None, False
         self._recorder = self.recorder_for(device_of(learn.model))
 
     def before_epoch(self, learn: Learner) -> None:
-        self._conditions = None
-        self._kinds = {
-            key: used
-            for key, kinds in self._kinds.items()
-            if (used := {shape: kind for shape, kind in kinds.items() if kind.last_epoch >= learn.epoch - 1})
-        }
+        self._pass_is_checked = False
+        kinds = self._all_kinds()
+        is_full = len(kinds) >= MAX_KINDS or sum(kind.graph is not None for kind in kinds) >= self.max_graphs
+        if is_full and any(kind.last_epoch < learn.epoch - 1 for kind in kinds):
+            self._start_over()
 
     def cleanup_fit(self, learn: Learner) -> None:
         self._forget()
@@ -131,7 +135,8 @@ class CudaGraphCB(Callback):
         if kind is None or kind.is_eager:
             return self._eagerly(learn, run)
         kind.steps += 1
-        if kind.steps > 1 and (kind.rehearsals < REHEARSALS or kind.steps >= kind.recheck_at):
+        is_due = kind.rehearsals < REHEARSALS or kind.steps >= kind.recheck_at or not self._pass_is_checked
+        if kind.steps > 1 and is_due:
             return self._rehearse(learn, run, kind)
         if kind.graph is None and kind.rehearsals >= REHEARSALS:
             self._capture(learn, run, kind)
@@ -150,8 +155,10 @@ class CudaGraphCB(Callback):
         shape = safety.signature(learn.batch)
         self._new_in_a_row = 0 if shape in self._current else self._new_in_a_row + 1
         if self._new_in_a_row:
-            if self._new_in_a_row > MAX_NEW_IN_A_ROW or len(self._all_kinds()) >= MAX_KINDS:
+            is_full = len(self._all_kinds()) >= MAX_KINDS
+            if is_full or self._new_in_a_row > MAX_NEW_IN_A_ROW:
                 self._report(learn, "the batches' shapes, or the model's attributes or hooks, keep changing")
+            if is_full:
                 return None
             self._current[shape] = Kind(self._conditions)
             self._kinds[self._conditions.key] = self._current
@@ -188,7 +195,11 @@ class CudaGraphCB(Callback):
             for name, value in outputs.items():
                 safety.check_replayable(f"learn.{name}", value, device)
             safety.check_replayable("the gradient", [leaf.grad for leaf in kind.leaves], device)
-            safety.check_same_operators(kind.operators or operators, operators)
+            if kind.graph and not self._pass_is_checked and operators != kind.operators:
+                self._record_anew(learn)
+            else:
+                safety.check_same_operators(kind.operators or operators, operators)
+            self._pass_is_checked = True
             kind.operators, kind.rehearsals = operators, kind.rehearsals + 1
             kind.recheck_at = max(FIRST_RECHECK, 2 * kind.steps)
         except Unsafe as reason:
@@ -197,6 +208,16 @@ class CudaGraphCB(Callback):
             carried.put_back()
         for keep, tensors in handovers:
             keep(*tensors)
+
+    def _record_anew(self, learn: Learner) -> None:
+        self._start_over()
+        if not self._has_changed:
+            say(
+                learn,
+                "CudaGraphCB: a Python number in the step has changed, so it is recorded anew. That is checked only at "
+                "the start of a pass: keep a number that changes more often in a tensor or a module's attribute.",
+            )
+        self._has_changed = True
 
     def _capture(self, learn: Learner, run: Run, kind: Kind) -> None:
         if sum(other.graph is not None for other in self._all_kinds()) >= self.max_graphs:

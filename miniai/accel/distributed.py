@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor, nn
 
 from miniai.accel.shards import shard
 from miniai.accel.world import Ranks, join_world
-from miniai.callback import Callback, CancelFitException, Run
+from miniai.callback import Callback, CancelBatchException, CancelEpochException, CancelFitException, Run
 from miniai.callbacks.grads import trained_parameters
 from miniai.replay import graph_safe
 from miniai.state import seed_generators
@@ -31,6 +29,8 @@ class _Owner(nn.Module):
     def __init__(self, parameters: list[Tensor]) -> None:
         super().__init__()
         self.held = nn.ParameterList(parameters)
+        if parameters[0].is_cpu:  # with none unused, every process logs a notice; on a GPU, one would cost a wait
+            self.unused = nn.Parameter(torch.zeros(1))
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss
@@ -73,7 +73,13 @@ class DistributedCB(Callback):
         self._together("pass", run)
 
     def around_batch(self, learn: Learner, run: Run) -> None:
-        self._together("batch", run)
+        n_steps = learn.n_steps
+        try:
+            self._together("batch", run)
+        except (CancelBatchException, CancelEpochException):
+            if self._world and learn.n_steps > n_steps:  # some processes have been through `zero_grad`, and some not
+                learn.model.zero_grad()
+            raise
 
     def _together(self, region: str, run: Run) -> None:
         if self._world is None:
@@ -103,6 +109,8 @@ class DistributedCB(Callback):
                 self._ddp, self._held = None, trained
                 self._ddp = nn.parallel.DistributedDataParallel(_Owner(trained), find_unused_parameters=True)
         run()
+        if self._world and not learn.training:
+            self._world.vote("validation")  # so that a cancelled batch is scored nowhere
 
     @graph_safe  # alone it does nothing, and CudaGraphCB refuses several processes by itself
     def around_backward(self, learn: Learner, run: Run) -> None:
@@ -113,14 +121,12 @@ class DistributedCB(Callback):
         learn.loss = loss if share == 1 else loss * share
         self._exchanged = not learn.accumulating
         try:
+            world.vote("backward")
             if learn.accumulating:
                 return run()
-            world.vote("backward")
             world.can_vote = False
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "find_unused_parameters=True")
-                learn.loss = self._ddp(learn.loss)
-                run()
+            learn.loss = self._ddp(learn.loss)
+            run()
             world.can_vote = True
         finally:
             learn.loss = loss
@@ -143,7 +149,10 @@ class DistributedCB(Callback):
     def _copy_main_weights(self, learn: Learner) -> None:
         if self._world:
             self._world.vote("copying the weights")
-            _in_place(lambda t: dist.broadcast(t, 0), chain(learn.model.parameters(), learn.model.buffers()))
+            _in_place(
+                lambda t: dist.broadcast(t, 0),
+                dict.fromkeys([*learn.model.parameters(), *learn.model.buffers(), *trained_parameters(learn)]),
+            )
 
 
 def _in_place(exchange: Any, tensors: Iterable[Tensor]) -> None:

@@ -35,6 +35,8 @@ class MixedPrecision(TrainCB):
     optional_state = True  # a scale is soon found again, and another device may need none
     dtype: torch.dtype | None = None
     init_scale = 2.0**16
+    # Subclasses that drive a scaler in their steps find this idle one, as the scaling is done around those.
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
     _carried: CarriedGradients | None = None
 
     def __init__(self, n_inp: int = ONE_INPUT, dtype: torch.dtype | None = None, init_scale: float = 2.0**16) -> None:
@@ -49,13 +51,16 @@ class MixedPrecision(TrainCB):
         # With no cache of cast weights, which would not outlive the capture of a CUDA graph.
         self._autocast = {"device_type": device.type, "dtype": dtype, "cache_enabled": False}
         self._enabled = dtype != torch.float32
-        self.scaler = torch.amp.GradScaler(device.type, self.init_scale, enabled=dtype == torch.float16)
-        self._scale = self.scaler.scale(torch.ones((), device=device)) if self.scaler.is_enabled() else None
+        self._scaler = torch.amp.GradScaler(device.type, self.init_scale, enabled=dtype == torch.float16)
+        self._scale = self._scaler.scale(torch.ones((), device=device)) if self._scaler.is_enabled() else None
         learn.loss_scale, self._carried = self._scale, None
 
     def _refresh_scale(self) -> None:
         if self._scale is not None:  # in place, as a CUDA graph reads it by its address
-            self._scale.copy_(self.scaler.scale(torch.ones_like(self._scale)))
+            self._scale.copy_(self._scaler.scale(torch.ones_like(self._scale)))
+
+    def before_batch(self, learn: Learner) -> None:
+        """For subclasses to extend."""
 
     def around_batch(self, learn: Learner, run: Run) -> None:
         if self._scale is None or not learn.training:
@@ -90,8 +95,8 @@ class MixedPrecision(TrainCB):
         # The scaler unscales an optimizer's gradients and steps it unless they overflowed, which waits for the device.
         # Here it only gives that verdict, as the step may be anyone's.
         stand_in: Any = SimpleNamespace(param_groups=[{"params": carried.parameters}], step=lambda: True)
-        finite = self.scaler.step(stand_in)
-        self.scaler.update()
+        finite = self._scaler.step(stand_in)
+        self._scaler.update()
         self._refresh_scale()
         self._carried = None
         carried.put_back(keep_new=bool(finite))
@@ -111,9 +116,9 @@ class MixedPrecision(TrainCB):
         learn.loss_scale = None
 
     def state_dict(self) -> dict[str, Any]:
-        return self.scaler.state_dict()
+        return self._scaler.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:
-            self.scaler.load_state_dict(state)
+            self._scaler.load_state_dict(state)
             self._refresh_scale()

@@ -149,7 +149,7 @@ class _Operators(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[Any] = Counter()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -157,11 +157,12 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace == "aten" and op is not torch.ops.aten.detach.default:
-            self.counts[f"{op}{[x for x in leaves((args, kwargs)) if isinstance(x, _PLAIN)]}"] += 1
+            numbers = [x for x in (*args, *(kwargs or {}).values()) if not isinstance(x, Tensor)]
+            self.counts[op, repr([x for x in leaves(numbers) if isinstance(x, _PLAIN)])] += 1
         return op(*args, **(kwargs or {}))
 
 
-def trace(run: Callable[[], Any], device: torch.device) -> Counter[str]:
+def trace(run: Callable[[], Any], device: torch.device) -> Counter[Any]:
     """Call `run` and count its operators. Veto draws from a random generator on the host."""
     before = rng_state()
     with _Operators() as operators:
@@ -174,10 +175,10 @@ def trace(run: Callable[[], Any], device: torch.device) -> Counter[str]:
     return operators.counts
 
 
-def check_same_operators(first: Counter[str], second: Counter[str]) -> None:
+def check_same_operators(first: Counter[Any], second: Counter[Any]) -> None:
     """Veto a step that does not repeat itself."""
     if first != second:
-        name = next(iter((first - second) + (second - first))).partition("[")[0]
+        name = next(iter((first - second) + (second - first)))[0]
         raise Unsafe(f"the step's operators, or the numbers given to them, differ from batch to batch (at {name})")
 
 

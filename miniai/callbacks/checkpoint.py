@@ -10,15 +10,20 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor, nn
+
 from miniai.callback import Callback, CancelFitException, FitFinished, Run, say
 from miniai.callbacks import snapshots
-from miniai.callbacks.files import move_aside
+from miniai.callbacks.files import move_aside, unused_name, write_atomically
+from miniai.callbacks.grads import trained_parameters
 from miniai.callbacks.snapshots import Snapshot
 from miniai.state import loader_state, rng_state, set_loader_state, set_rng_state
 from miniai.tensors import length_hint, own_copy
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
+
+FIRST_FIT_NAME = "first-fit.pt"
 
 
 class CheckpointCB(Callback):
@@ -39,24 +44,29 @@ class CheckpointCB(Callback):
         self.stopped = False
         self._stop_requested = False
         self._learner: weakref.ref[Learner] | None = None  # whose run the file holds
-        self._n_fits = 0
         self._saved: Snapshot | None = None  # a checkpoint that is being resumed
+        self._fit = 1  # 2 for every fit after the first one that was trained to its end
+        self._is_complete = False
+        self._keep_as: Path | None = None  # where the file is copied before it is next replaced
 
     def request_stop(self) -> None:
         """Save at the next clean step and end the fit, setting `stopped`. Safe to call from a signal handler."""
         self._stop_requested = True
 
     def before_fit(self, learn: Learner) -> None:
-        self.stopped, self._warned, self._in_pass, self._last_save = False, False, False, 0
+        self.stopped, self._warned, self._last_save = False, False, 0
+        self._in_pass = self._idle = True not in learn.passes
+        if self._idle:
+            return
         self._settings = _settings(learn)
         self._passes: dict[str, list[Snapshot]] = {"train": [], "valid": []}
+        self._first_states = {name: loader_state(getattr(learn.dls, name, None)) for name in self._passes}
         self._saved = learn.world.gather(self._open(learn) if learn.world.is_main else None)[0]
-        self._n_fits += 1
         if self._saved is None:
             return
-        run = self._saved["run"]
         _check_same_run(learn, self._saved, self._settings, self.path)
-        self._n_fits, self._last_save = run["fit"], run["n_steps"]
+        run = self._saved["run"]
+        self._last_save = run["n_steps"]
         if run["finished"] or run["epoch"] >= learn.n_epochs:
             learn.epochs, learn.epoch = range(0), max(run["epoch"] - 1, 0)
             say(learn, f"The run in {self.path.parent} is already finished, after {run['epoch']} epochs: loaded it.")
@@ -67,17 +77,28 @@ class CheckpointCB(Callback):
     def _open(self, learn: Learner) -> Snapshot | None:
         """The checkpoint to resume, if any, having made sure that saving will destroy no other run."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        if not self.path.exists() or (self._learner and self._learner() is learn):
+        first_fit = self.path.with_name(FIRST_FIT_NAME)
+        if self.path.exists() and self._learner and self._learner() is learn:
+            if self._is_complete and self._fit == 1:
+                self._fit, self._keep_as = 2, self._keep_as or first_fit
+            return None
+        self._fit, self._is_complete, self._keep_as = 1, False, None
+        if not self.path.exists():
             return None
         if self._learner:
             say(learn, f"The checkpoint of the earlier learner is now {move_aside(self.path)}.")
-            self._n_fits = 0
             return None
         if not self.resume:
             raise FileExistsError(
                 f"{self.path.parent} holds the checkpoint of another run. Pass resume=True, or choose another folder."
             )
-        return snapshots.read(self.path)
+        saved = snapshots.read(self.path)
+        if saved.get("run", {}).get("fit", 1) == 1:
+            return saved
+        # The program goes on to fit again, so its first fit must not start from where a later one got to.
+        self._keep_as = unused_name(self.path)
+        say(learn, f"{self.path} is of a later fit, and is kept as {self._keep_as.name} if that runs again.")
+        return snapshots.read(first_fit)
 
     def around_epoch(self, learn: Learner, run: Run) -> None:
         if self._in_pass:  # a pass that a callback runs inside another is no place to resume at
@@ -90,19 +111,23 @@ class CheckpointCB(Callback):
                 self._saved = None
         elif learn.training and learn.n_steps:
             self._save(learn, learn.epoch)
-        self._in_pass, self._reading = True, False
+        self._in_pass, self._reading, self._is_read = True, False, False
         try:
             run()
-        except FitFinished:
-            self._save(learn, learn.epoch + 1, finished=True)
+        except CancelFitException as cancel:
+            if not learn.world.any(not self._is_read) and learn.training == learn.passes[-1]:
+                self._is_complete = isinstance(cancel, FitFinished)
+                self._save(learn, learn.epoch + 1, finished=self._is_complete)
             raise
         finally:
             self._in_pass = False
 
     def around_batches(self, learn: Learner, run: Run) -> None:
-        if not self._reading:
-            self._reading, learn.batches = True, self._read(learn, learn.batches)
+        if self._idle or self._reading:
+            return run()
+        self._reading, learn.batches = True, self._read(learn, learn.batches)
         run()
+        self._is_read = True
 
     def _read(self, learn: Learner, batches: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         """Pass the batches on, saving between two of them where that is due."""
@@ -117,7 +142,7 @@ class CheckpointCB(Callback):
             self._saved = None
         else:
             earlier = self._passes[name] if _has_lasting_workers(learn, loader) else []
-            self._passes[name] = [*earlier, {"rng": rng_state(), "loader": loader_state(loader)}]
+            self._passes[name] = [*earlier, {"rng": rng_state(), "loader": self._loader_state(learn, name)}]
         for item in batches:
             yield item
             done += 1
@@ -134,9 +159,18 @@ class CheckpointCB(Callback):
             self._restore(learn, self._saved)
         elif learn.n_steps:
             self._save(learn, learn.epoch + 1)
+        self._is_complete |= not self._idle
 
     def cleanup_fit(self, learn: Learner) -> None:
         self._saved = None
+
+    def _loader_state(self, learn: Learner, name: str) -> Snapshot:
+        """A loader's generators, and those of its integers that have changed: the others are its settings."""
+        first = self._first_states[name]
+        return {
+            part: {key: x for key, x in state.items() if type(x) is not int or x != first.get(part, {}).get(key)}
+            for part, state in loader_state(getattr(learn.dls, name, None)).items()
+        }
 
     def _save(self, learn: Learner, epoch: int, done: int | None = None, finished: bool = False) -> None:
         """Save at the start of `epoch`, or after `done` batches of the pass that is running."""
@@ -147,18 +181,18 @@ class CheckpointCB(Callback):
             self._warned = True
             return
         own = {"rng": rng_state(), "passes": self._passes}
-        own["loaders"] = {name: loader_state(getattr(learn.dls, name, None)) for name in self._passes}
+        own["loaders"] = {name: self._loader_state(learn, name) for name in self._passes}
         run = {
             "settings": self._settings,
-            "fit": self._n_fits,
-            "n_epochs": learn.n_epochs,
+            "fit": self._fit,
             "epoch": epoch,
             "training": learn.training or done is None,
             "done": done,
             "n_steps": learn.n_steps,
             "finished": finished,
             "ranks": learn.world.gather(own),
-            "gradients": {name: p.grad for name, p in learn.model.named_parameters() if p.grad is not None},
+            "outside": {name: t.detach() for name, t in _outside_the_model(learn).items()},
+            "gradients": {name: p.grad for name, p in _with_gradients(learn).items() if p.grad is not None},
         }
 
         def write(snapshot: Snapshot) -> None:
@@ -166,6 +200,9 @@ class CheckpointCB(Callback):
             run["callbacks"] = {name: snapshots.portable(cb.state_dict()) for name, cb in stateful.items()}
             run["required"] = _required(stateful)
             if learn.world.is_main:
+                if self._keep_as:
+                    write_atomically(self._keep_as, lambda file: file.write(self.path.read_bytes()))
+                    self._keep_as = None
                 snapshots.write(snapshot | {"run": run}, self.path)
 
         snapshots.take(learn, write)
@@ -185,7 +222,9 @@ class CheckpointCB(Callback):
             if before is not None:
                 learn.model.load_state_dict(before)
             raise
-        for name, parameter in learn.model.named_parameters():
+        for name, tensor in _outside_the_model(learn).items():
+            tensor.detach().copy_(run["outside"].get(name, tensor.detach()))
+        for name, parameter in _with_gradients(learn).items():
             gradient = run["gradients"].get(name)
             parameter.grad = None if gradient is None else snapshots.laid_out_like(parameter, gradient)
         learn.n_steps, self._learner = run["n_steps"], weakref.ref(learn)
@@ -203,7 +242,8 @@ class CheckpointCB(Callback):
                 for start in passes[:-1] if name == running else passes:
                     _rewind(loader, start)
                     deque(loader, maxlen=0)
-            set_loader_state(loader, own["loaders"][name])
+            if name != running:
+                set_loader_state(loader, own["loaders"][name])
 
 
 def _rewind(loader: Any, start: Snapshot) -> None:
@@ -213,6 +253,18 @@ def _rewind(loader: Any, start: Snapshot) -> None:
 
 def _has_lasting_workers(learn: Learner, loader: Any) -> bool:
     return learn.world.size == 1 and getattr(loader, "persistent_workers", False)
+
+
+def _outside_the_model(learn: Learner) -> dict[str, Tensor]:
+    """What is learnt besides the model: the state of a loss module, and whatever else the optimizer steps."""
+    loss = learn.loss_func.state_dict(keep_vars=True) if isinstance(learn.loss_func, nn.Module) else {}
+    own = set(learn.model.parameters())
+    tensors = {f"loss_func {name}": t for name, t in loss.items() if isinstance(t, Tensor)}
+    return tensors | {f"optimizer {i}": p for i, p in enumerate(trained_parameters(learn)) if p not in own}
+
+
+def _with_gradients(learn: Learner) -> dict[str, Tensor]:
+    return dict(learn.model.named_parameters()) | _outside_the_model(learn)
 
 
 def _stateful(learn: Learner) -> dict[str, Any]:
@@ -247,10 +299,8 @@ def _check_same_run(learn: Learner, saved: Snapshot, settings: dict[str, Any], p
     snapshots.check_weights(learn.model, saved["model"], path)
     then = run["settings"] | {"set of callbacks with state": run["required"]}
     now = settings | {"set of callbacks with state": _required(_stateful(learn))}
-    if run["fit"] > 1:  # a program that fits twice must not take its second fit's checkpoint for its first's
-        then[f"number of epochs (it is of the run's fit no. {run['fit']})"] = run["n_epochs"]
     for name, value in then.items():
-        if (current := now.get(name, learn.n_epochs)) != value:
+        if (current := now[name]) != value:
             raise ValueError(
                 f"Cannot resume {path}: the {name} was {value} and is now {current}. "
                 "Restore it, or start a new run from these weights with learn.load() and another folder."

@@ -15,7 +15,7 @@ import numpy as np
 
 PLOT_SHARE = 0.02  # of a fit's time that redrawing the live plot may take
 PLOT_POINTS = 500
-FIRST_PLOT = 2.0  # seconds; a shorter fit draws only its final plot
+FIRST_PLOT = 4.0  # seconds; a shorter fit draws only its final plot, as the first drawing is the dearest
 BAR_STYLE = '<style>.miniai-bars progress {{ width: 300px }}</style><div class="miniai-bars">{}</div>'
 
 

@@ -166,10 +166,7 @@ class GradHookCB(Callback):
     def __init__(self, f: Callable[[Tensor], Tensor | None], names: str | Iterable[str]) -> None:
         self.f, self.names = f, listify(names)
 
-    def around_batches(self, learn: Learner, run: Run) -> None:
-        if not learn.training:
-            return run()
-
+    def before_fit(self, learn: Learner) -> None:
         def change(gradient: Tensor) -> Tensor:
             scale = learn.loss_scale
             own = gradient.clone() if scale is None else gradient.float() / scale
@@ -187,13 +184,17 @@ class GradHookCB(Callback):
         if is_graph_safe(self.f):
             graph_safe(change), graph_safe(watch)
         watch.observes = True  # type: ignore[attr-defined]
-        with ExitStack() as stack:
-            for target in self._targets(learn.model):
-                if isinstance(target, nn.Module):
-                    stack.enter_context(target.register_forward_hook(watch))
-                elif target.requires_grad:
-                    stack.enter_context(target.register_hook(change))
-            run()
+        self._hooks = ExitStack()
+        for target in self._targets(learn.model):
+            if isinstance(target, nn.Module):
+                self._hooks.enter_context(target.register_forward_hook(watch))
+            elif target.is_floating_point():
+                trains = target.requires_grad  # a frozen one takes no hook, but may be thawed
+                self._hooks.enter_context(target.requires_grad_().register_hook(change))
+                target.requires_grad_(trains)
+
+    def cleanup_fit(self, learn: Learner) -> None:
+        vars(self).pop("_hooks", ExitStack()).close()
 
     def _targets(self, model: nn.Module) -> list[Any]:
         parameters = dict(model.named_parameters(remove_duplicate=False))

@@ -13,23 +13,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from miniai.callback import Callback
 from miniai.callbacks.files import move_aside, unused_name, write_atomically
 from miniai.callbacks.meters import Series
-from miniai.callbacks.metrics import Row, required_metrics
+from miniai.callbacks.metrics import Row, RowReader
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
 
 
-class _Logger(Callback):
+class _Logger(RowReader):
     """Keeps a learner's rows, over all its fits, and mirrors them on disk.
 
     The rows are part of a checkpoint, so a resumed run writes its log anew from them: none is lost or repeated.
     """
 
     order = 40
-    in_probes = False
     optional_state = True
 
     def __init__(self, path: str | PathLike[str]) -> None:
@@ -43,13 +41,13 @@ class _Logger(Callback):
         self._n_written = 0
 
     def before_fit(self, learn: Learner) -> None:
-        required_metrics(learn, self)
+        super().before_fit(learn)
         if not self._learner or self._learner() is not learn:
             self._learner = weakref.ref(learn)
             self._start()
 
-    def after_epoch(self, learn: Learner) -> None:
-        self.rows.append(self._row(learn))
+    def _on_row(self, learn: Learner, row: Row) -> None:
+        self.rows.append(self._entry(row))
         self.after_fit(learn)
 
     def after_fit(self, learn: Learner) -> None:
@@ -59,8 +57,7 @@ class _Logger(Callback):
             self._write(self._n_written)
             self._is_own, self._n_written = True, len(self.rows)
 
-    def _row(self, learn: Learner) -> Row:
-        row = learn.metrics.history[-1]
+    def _entry(self, row: Row) -> Row:
         return {"epoch": row["epoch"], "train": row["train"]} | _flat(row)
 
     def _make_room(self) -> None:
@@ -147,10 +144,10 @@ class TensorBoardCB(_Logger):
         if learn.training:
             self._losses.append(learn.loss)
 
-    def _row(self, learn: Learner) -> Row:
-        losses = torch.tensor(self._losses.read() if learn.training else [])
+    def _entry(self, row: Row) -> Row:
+        losses = torch.tensor(self._losses.read() if row["train"] == "train" else [])
         step = len(losses) + (self.rows[-1]["step"] if self.rows else 0)
-        return {"step": step, "time": time.time(), "losses": losses, "metrics": super()._row(learn)}
+        return {"step": step, "time": time.time(), "losses": losses, "metrics": super()._entry(row)}
 
     def _event_files(self) -> list[Path]:
         return list(self.path.glob(f"events.out.tfevents.*{self.SUFFIX}"))

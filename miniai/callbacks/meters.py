@@ -36,12 +36,13 @@ class Mean:
 
     def update(self, value: Any, weight: float = 1.0) -> None:
         if isinstance(value, Tensor):
-            value = value.detach() if value.ndim == 0 else value.detach().float().mean()
+            value = value if value.ndim == 0 else value.detach().float().mean()
             if not value.is_cpu:
-                self._waiting.append((value.clone(), weight))
+                self._waiting.append((own_copy(value), weight))
                 if len(self._waiting) >= self.MAX_WAITING:
                     self.compute()
                 return
+            value = value.item()
         self.total += float(value) * weight
         self.weight += weight
 
@@ -80,9 +81,6 @@ class FunctionMetric(Mean):
         super().__init__()
         self.f = f
 
-    def score(self, preds: Any, target: Any, n_samples: int) -> None:
-        self.update(self.f(preds, target), n_samples)
-
 
 def _library(metric: Any) -> str:
     return type(metric).__module__.partition(".")[0]
@@ -94,35 +92,29 @@ def _joined(items: Sequence[Any]) -> Tensor | None:
     return None if len(kinds) > 1 or None in kinds else items[0] if len(items) == 1 else torch.cat(list(items))
 
 
-def _on_cpu(items: Sequence[Any]) -> tuple[Tensor | None, Sequence[Any]]:
-    """The items on the CPU, joined and apart, after one copy where they can be joined."""
-    whole = _joined(items)
-    if whole is None:
-        return None, [to_cpu(item) for item in items]
-    whole = to_cpu(whole)  # waits for the device
-    return whole, whole.split([len(item) for item in items])
+def _on_cpu(items: Sequence[Any], whole: Tensor | None) -> Sequence[Any]:
+    """The items on the CPU: as parts of `whole`, where they could be joined and moved in one copy."""
+    return [to_cpu(item) for item in items] if whole is None else whole.split([item.shape[0] for item in items])
 
 
-def feed(metrics: Iterable[Any], batches: Sequence[tuple[Any, Any, int]]) -> bool:
-    """Update each metric with `(preds, target, n_samples)` batches. Returns whether a prediction was NaN."""
+def feed(metrics: Sequence[Any], batches: Sequence[Pair]) -> bool:
+    """Update each metric with `(preds, target)` batches. Returns whether a prediction was NaN."""
     saw_nan = False
     for _, group in groupby(batches, key=lambda batch: getattr(batch[0], "shape", (0,))[1:]):
-        raw_preds, raw_targets, counts = zip(*group)
-        (all_preds, preds), (all_targets, targets) = _on_cpu(raw_preds), _on_cpu(raw_targets)
-        outputs = [all_preds] if all_preds is not None else [main_output(p) for p in preds]
+        preds, targets = zip(*group)
+        all_preds, all_targets = to_cpu((_joined(preds), _joined(targets)))  # waits for the device
+        outputs = [all_preds] if all_preds is not None else map(main_output, preds)
         saw_nan |= any(isinstance(t, Tensor) and bool(t.isnan().any()) for t in outputs)
-        if not all(isinstance(leaf, Tensor | None) for leaf in leaves(preds[0])):
-            preds, targets = raw_preds, raw_targets  # a Distribution cannot move, so its target stays with it
         for metric in metrics:
-            if isinstance(metric, FunctionMetric):
-                for batch in zip(preds, targets, counts):
-                    metric.score(*batch)
-                continue
-            pairs: Iterable[Pair] = zip(preds, targets)
+            pairs: Iterable[Pair]
             if _only_counts(metric) and all_preds is not None and all_targets is not None:
                 pairs = [(all_preds, all_targets)]
-            elif _library(metric) in ("torcheval", "torchmetrics"):
-                pairs = zip(map(main_output, preds), targets)
+            elif not isinstance(main_output(preds[0]), Tensor):
+                pairs = zip(preds, targets)  # a Distribution cannot move, so its target stays with it
+            else:
+                takes_tensors = _library(metric) in ("torcheval", "torchmetrics")
+                given = list(map(main_output, preds)) if takes_tensors else preds
+                pairs = zip(_on_cpu(given, all_preds), _on_cpu(targets, all_targets))
             device = getattr(metric, "device", None)
             for pair in pairs:
                 metric.update(*(pair if device is None else to_device(pair, device)))

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from miniai.callback import Callback, Run, World
+from miniai.callback import CANCELS, Callback, Run, World
 from miniai.callbacks import meters
 from miniai.state import shadow
-from miniai.tensors import own_copy, split_batch, tensors_in, to_cpu
+from miniai.tensors import map_tensors, own_copy, split_batch, tensors_in, to_cpu, widen
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -48,7 +48,9 @@ class MetricsCB(Callback):
         self.all_metrics = {**self.metrics, "loss": self.loss}
         self.history: list[Row] = []
         self._world = World()
-        self._start_pass()
+        self._in_pass = self._saw_nan = False
+        self._waiting: list[meters.Pair] = []  # batches that the metric objects have not been given yet
+        self._unshared: list[Any] = []  # batches that the other processes have not been given yet
 
     def _log(self, row: Row) -> None:
         print(row, flush=True)
@@ -70,108 +72,141 @@ class MetricsCB(Callback):
         learn.metrics = self
 
     def around_epoch(self, learn: Learner, run: Run) -> None:
-        self._world = learn.world
-        self._start_pass()
         with ExitStack() as stack:
-            stack.callback(self._end_pass)
-            for metric in self.metrics.values():
-                # Batches wait here and are scored in bulk, so whoever holds a metric must first get those.
-                for name in ("compute", "reset"):
-                    shadow(stack, metric, name, partial(self._caught_up, getattr(metric, name)))
-                if hasattr(metric, "_to_sync"):  # torchmetrics would add the other ranks' samples a second time
-                    shadow(stack, metric, "_to_sync", False)
-                    shadow(stack, metric, "sync_on_compute", False)
-            run()
+            if self._in_pass:  # a callback runs this pass inside another, which must find its tallies as they were
+                stack.callback(self._load_tallies, own_copy(self._tallies()))
+            else:
+                self._world, self._unshared, self._waiting = learn.world, [], []
+                for metric in self.metrics.values():
+                    # Batches wait here and are scored in bulk, so whoever holds a metric must first get those.
+                    for name in ("compute", "reset"):
+                        shadow(stack, metric, name, partial(self._caught_up, getattr(metric, name)))
+                    if hasattr(metric, "_to_sync"):  # torchmetrics would count other processes' samples twice
+                        shadow(stack, metric, "_to_sync", False)
+                        shadow(stack, metric, "sync_on_compute", False)
+            shadow(stack, self, "_in_pass", True)
+            self._saw_nan = False
+            try:
+                run()
+            except tuple(CANCELS.values()):
+                self._score_waiting()
+                raise
+            self._score_waiting()
 
     def before_epoch(self, learn: Learner) -> None:
         for metric in self.all_metrics.values():
             metric.reset()
 
     def after_batch(self, learn: Learner) -> None:
-        n_samples = 0 if self._world.filling_in else learn.n_samples
-        preds = target = None
+        means, pair = [learn.loss], None
         if self.metrics:
             inputs, targets = split_batch(learn.batch, learn.n_inp)
-            preds, target = own_copy(learn.preds), own_copy((targets or inputs)[0])
-        if self._world.size > 1:
-            self._unshared.append((preds, target, n_samples, learn.loss.detach()))
-            if len(self._unshared) >= BATCHES_PER_EXCHANGE:
-                self._share()
-        else:
-            self._add(preds, target, n_samples, learn.loss)
+            pair = own_copy(learn.preds), own_copy((targets or inputs)[0])
+            means += [metric.f(*map_tensors(widen, pair)) for metric in self._functions()]
+        if self._world.size == 1:
+            return self._add(means, pair, learn.n_samples)
+        if not self._world.filling_in:
+            self._unshared.append((learn.iter, map_tensors(Tensor.detach, means), pair, learn.n_samples))
+        if (learn.iter + 1) % BATCHES_PER_EXCHANGE == 0:
+            self._share()
 
     def after_epoch(self, learn: Learner) -> None:
         self._share()
         row = {name: _plain(metric.compute()) for name, metric in self.all_metrics.items()}
         if self._saw_nan:  # argmax and top-k would score NaN predictions as if they were choices
             row.update(dict.fromkeys(self.metrics, math.nan))
-        place = {"epoch": learn.epoch, "train": "train" if learn.training else "eval"}
+        place = {"epoch": learn.epoch, "train": pass_name(learn)}
         self.history.append(row | place)
         if learn.world.is_main and not learn.probing:
             self._log({name: format_value(value) for name, value in row.items()} | place)
 
-    def _start_pass(self) -> None:
-        self._waiting: list[tuple[Any, Any, int]] = []
-        self._unshared: list[tuple[Any, Any, int, Tensor]] = []
-        self._waiting_bytes = 0
-        self._saw_nan = False
+    def _functions(self) -> list[meters.FunctionMetric]:
+        return [metric for metric in self.metrics.values() if type(metric) is meters.FunctionMetric]
 
-    def _end_pass(self) -> None:
-        self._world = World()
-        self._score_waiting()
+    def _objects(self) -> list[Any]:
+        return [metric for metric in self.metrics.values() if type(metric) is not meters.FunctionMetric]
 
-    def _add(self, preds: Any, target: Any, n_samples: int, loss: Tensor) -> None:
-        self.loss.update(loss, weight=n_samples)
-        if self.metrics:
-            first = not self._waiting
-            self._waiting.append((preds, target, n_samples))
-            self._waiting_bytes += sum(t.nbytes for t in tensors_in((preds, target)))
-            full = self._waiting_bytes > MAX_WAITING_BYTES or len(self._waiting) >= MAX_WAITING_BATCHES
-            if full or (first and not meters.gains_by_waiting(self.metrics.values(), preds)):
-                self._score_waiting()
+    def _add(self, means: list[Any], pair: meters.Pair | None, n_samples: int) -> None:
+        for metric, mean in zip((self.loss, *self._functions()), means):
+            metric.update(mean, weight=n_samples)
+        if pair is None:
+            return
+        if not self._waiting:  # the batches of a pass are much alike, so the first one decides for those after it
+            size = 1 + sum(t.nbytes for t in tensors_in(pair))
+            waits = meters.gains_by_waiting(self._objects(), pair[0])
+            self._room = min(MAX_WAITING_BYTES // size, MAX_WAITING_BATCHES) if waits else 0
+        self._waiting.append(pair)
+        if len(self._waiting) >= self._room:
+            self._score_waiting()
 
     def _share(self) -> None:
         """Give every process every batch, in one order, so that all compute the same values."""
-        if self._world.size > 1:
-            mine, self._unshared = to_cpu(self._unshared), []
-            for batches in zip(*self._world.gather(mine)):
-                for batch in batches:
-                    if batch[2]:
-                        self._add(*batch)
+        if self._in_pass and self._world.size > 1:
+            batches = [batch for part in self._world.gather(to_cpu(self._unshared)) for batch in part]
+            self._unshared = []
+            for _, *batch in sorted(batches, key=lambda batch: batch[0]):
+                self._add(*batch)
 
     def _score_waiting(self) -> None:
-        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        self._saw_nan |= meters.feed(self.metrics.values(), waiting)
+        waiting, self._waiting = self._waiting, []
+        self._saw_nan |= meters.feed(self._objects(), waiting)
 
     def _caught_up(self, method: Callable[[], Any]) -> Any:
         self._score_waiting()
         return method()
 
-    def state_dict(self) -> dict[str, Any]:
+    def _tallies(self) -> dict[str, Any]:
         self._share()
         self._score_waiting()
         tallies = {name: meters.metric_state(metric) for name, metric in self.all_metrics.items()}
-        return {"history": self.history, "tallies": tallies, "saw_nan": self._saw_nan}
+        return {"tallies": tallies, "saw_nan": self._saw_nan}
+
+    def _load_tallies(self, state: dict[str, Any]) -> None:
+        self._saw_nan = state["saw_nan"]
+        for name, metric in self.all_metrics.items():
+            meters.load_metric_state(metric, state["tallies"][name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self.history, **self._tallies()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if set(state["tallies"]) != set(self.all_metrics):
             raise ValueError(f"The run was saved with the metrics {list(state['tallies'])}. Resume with the same.")
-        self.history, self._saw_nan = list(state["history"]), state["saw_nan"]
-        for name, metric in self.all_metrics.items():
-            meters.load_metric_state(metric, state["tallies"][name])
+        self.history = list(state["history"])
+        self._load_tallies(state)
 
 
 def attached_metrics(learn: Learner) -> MetricsCB | None:
-    """The MetricsCB of this fit: `learn.metrics`, unless that is left from an earlier one."""
-    metrics = getattr(learn, "metrics", None)
-    return metrics if any(cb is metrics for cb in learn.cbs) else None
+    """The MetricsCB of this fit. Of several, that is `learn.metrics`."""
+    attached = [cb for cb in learn.cbs if isinstance(cb, MetricsCB)]
+    return next((cb for cb in attached if cb is getattr(learn, "metrics", None)), next(iter(attached), None))
 
 
-def required_metrics(learn: Learner, user: object) -> MetricsCB:
-    """The MetricsCB of this fit, which `user` cannot work without."""
-    if (metrics := attached_metrics(learn)) is None:
-        raise ValueError(f"{type(user).__name__} reads the rows of a MetricsCB. Add MetricsCB() to the callbacks.")
-    return metrics
+class RowReader(Callback):
+    """A callback that acts on the row of each pass, once every `after_epoch` has run."""
+
+    in_probes = False
+
+    def before_fit(self, learn: Learner) -> None:
+        if (metrics := attached_metrics(learn)) is None:
+            raise ValueError(f"{type(self).__name__} reads the rows of a MetricsCB. Add MetricsCB() to the callbacks.")
+        self._metrics = metrics
+
+    def around_epoch(self, learn: Learner, run: Run) -> None:
+        n_rows, kind = len(self._metrics.history), pass_name(learn)
+        try:
+            run()
+        finally:
+            if rows := [row for row in self._metrics.history[n_rows:] if row["train"] == kind]:
+                self._on_row(learn, rows[-1])
+
+    def _on_row(self, learn: Learner, row: Row) -> None:
+        raise NotImplementedError
+
+
+def pass_name(learn: Learner) -> str:
+    """What rows call the pass that is running."""
+    return "train" if learn.training else "eval"
 
 
 def _as_metric(name: str, metric: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from miniai.callback import Callback, CancelFitException, FitFinished, Run, say
 from miniai.callbacks import snapshots
 from miniai.callbacks.files import move_aside
-from miniai.callbacks.metrics import required_metrics
+from miniai.callbacks.metrics import Row, RowReader
 from miniai.tensors import own_copy, to_device
 
 if TYPE_CHECKING:
@@ -27,10 +27,8 @@ _WORDS: dict[Mode, str] = {
 }
 
 
-class _Monitor(Callback):
+class _Monitor(RowReader):
     """Follows one metric from epoch to epoch: on the validation pass, or on the training pass if there is none."""
-
-    in_probes = False
 
     def __init__(self, metric: str, mode: Mode | None, min_delta: float = 0.0) -> None:
         if mode not in (None, *_WORDS):
@@ -41,7 +39,8 @@ class _Monitor(Callback):
 
     def before_fit(self, learn: Learner) -> None:
         self.best = self.best_epoch = None
-        metrics = required_metrics(learn, self).all_metrics
+        super().before_fit(learn)
+        metrics = self._metrics.all_metrics
         if self.metric not in metrics:
             raise ValueError(f"{type(self).__name__}: there is no metric {self.metric!r}. Choose from {list(metrics)}.")
         name = f"{self.metric} {type(metrics[self.metric]).__name__}".lower()
@@ -55,13 +54,13 @@ class _Monitor(Callback):
     def _is_scored(self, learn: Learner) -> bool:
         return learn.training == learn.passes[-1]
 
-    def _improved(self, learn: Learner) -> bool:
-        value = learn.metrics.history[-1][self.metric]
+    def _improved(self, row: Row) -> bool:
+        value = row[self.metric]
         if not isinstance(value, float):
             raise ValueError(f"{type(self).__name__} needs one number, but {self.metric!r} has several. Average them.")
         if not math.isfinite(value) or (self.best is not None and self._sign * (value - self.best) <= self.min_delta):
             return False
-        self.best, self.best_epoch = value, learn.epoch
+        self.best, self.best_epoch = value, row["epoch"]
         return True
 
     def state_dict(self) -> dict[str, Any]:
@@ -93,13 +92,13 @@ class EarlyStopCB(_Monitor):
         super().before_fit(learn)
         self.stopped = False
 
-    def after_epoch(self, learn: Learner) -> None:
-        if self._is_scored(learn) and not self._improved(learn):
+    def _on_row(self, learn: Learner, row: Row) -> None:
+        if self._is_scored(learn) and not self._improved(row):
             self.stopped = learn.epoch - (-1 if self.best_epoch is None else self.best_epoch) >= self.patience
 
     def around_epoch(self, learn: Learner, run: Run) -> None:
-        run()
-        if self.stopped:  # only now, so that every callback has had this epoch's `after_epoch`
+        super().around_epoch(learn, run)
+        if self.stopped:
             say(learn, f"Stopped early after epoch {learn.epoch}: {self.metric} was best in epoch {self.best_epoch}.")
             raise FitFinished
 
@@ -136,8 +135,8 @@ class SaveBestCB(_Monitor):
         super().before_fit(learn)
         self.weights, self._to_restore = None, self.restore
 
-    def after_epoch(self, learn: Learner) -> None:
-        if not (self._is_scored(learn) and snapshots.is_finite(learn.model) and self._improved(learn)):
+    def _on_row(self, learn: Learner, row: Row) -> None:
+        if not (self._is_scored(learn) and snapshots.is_finite(learn.model) and self._improved(row)):
             return
 
         def keep(snapshot: snapshots.Snapshot) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,8 @@ import torch
 from miniai.callback import Callback, Run, World
 from miniai.callbacks.displays import Display, choose_display, clock
 from miniai.callbacks.meters import Mean, Series
-from miniai.callbacks.metrics import attached_metrics, format_value
+from miniai.callbacks.metrics import MetricsCB, attached_metrics, format_value, pass_name
+from miniai.state import shadow
 from miniai.tensors import length_hint
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class ProgressCB(Callback):
         self.losses = []
         self.val_losses: list[float] = []
         self._val_steps: list[int] = []
-        self._pass_loss = Mean()
+        self._pass_loss, self._pass_began = Mean(), 0.0
         self._world = world
         self._display: Display | None = None
 
@@ -61,26 +63,34 @@ class ProgressCB(Callback):
                 self._display.close()
             self._display = None
 
+    def before_fit(self, learn: Learner) -> None:
+        """For subclasses to extend."""
+
+    def before_epoch(self, learn: Learner) -> None:
+        """For subclasses to extend."""
+
     def around_epoch(self, learn: Learner, run: Run) -> None:
         metrics = attached_metrics(learn)
         self._own_rows = metrics is None
-        # Rows that the user has not sent elsewhere go into the table.
-        if metrics is None or not self._display or not getattr(metrics._log, "only_prints", False):
-            return run()
-        vars(metrics)["_log"] = self._log
-        try:
+        with ExitStack() as stack:
+            # For this pass only, as a callback may run one pass inside another.
+            shadow(stack, self, "_pass_loss", Mean())
+            shadow(stack, self, "_pass_began", time.monotonic())
+            if metrics and self._display and getattr(metrics._log, "only_prints", False):
+                stack.callback(self._give_back_rows, metrics)  # rows that the user has not sent elsewhere
+                vars(metrics)["_log"] = self._log
             run()
-        finally:
-            if metrics._log == self._log:
-                del vars(metrics)["_log"]
+
+    def _give_back_rows(self, metrics: MetricsCB) -> None:
+        if metrics._log == self._log:
+            del vars(metrics)["_log"]
 
     def _log(self, row: dict[str, Any]) -> None:
         if self._display:
             self._display.add_row({**row, "time": clock(time.monotonic() - self._pass_began)})
 
     def around_batches(self, learn: Learner, run: Run) -> None:
-        self._pass_began, self._due = time.monotonic(), 0.0
-        self._pass_loss.reset()
+        self._due = 0.0
         if self._display:
             length = length_hint(learn.dls.train if learn.training else learn.dls.valid)
             self._display.start_pass(learn.epoch, math.ceil(length / learn.world.size) if length else None)
@@ -93,7 +103,7 @@ class ProgressCB(Callback):
             self._pass_loss.update(learn.loss, 0 if learn.world.filling_in else learn.n_samples)
         if self._display and self._display.has_bars and time.monotonic() >= self._due:
             loss = self.losses[-1] if learn.training else float(self._pass_loss.compute())
-            self._display.update(learn.iter + 1, f"{'train' if learn.training else 'eval'} loss {loss:.3f}")
+            self._display.update(learn.iter + 1, f"{pass_name(learn)} loss {loss:.3f}")
             self._draw()
             self._due = time.monotonic() + self._display.interval
 
@@ -105,9 +115,7 @@ class ProgressCB(Callback):
             self.val_losses.append(loss)
             self._val_steps.append(steps)
         if self._own_rows:
-            self._log(
-                {"loss": format_value(loss), "epoch": learn.epoch, "train": "train" if learn.training else "eval"}
-            )
+            self._log({"loss": format_value(loss), "epoch": learn.epoch, "train": pass_name(learn)})
 
     def _pass_sums(self) -> list[tuple[float, float]]:
         self._pass_loss.compute()
@@ -128,4 +136,5 @@ class ProgressCB(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.losses = state["losses"].tolist()
         self.val_losses, self._val_steps = list(state["val_losses"]), list(state["val_steps"])
-        self._pass_loss.total, self._pass_loss.weight = state["pass_sums"][self._world.rank]
+        if self._pass_began:
+            self._pass_loss.total, self._pass_loss.weight = state["pass_sums"][self._world.rank]

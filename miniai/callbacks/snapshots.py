@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 CHECKPOINT_NAME = "checkpoint.pt"
 Snapshot = dict[str, Any]
 
-# Which kernels an optimizer uses depends on where it runs now, not on where it was saved.
+# An optimizer's own choice of kernels, where it has made one, stands over the saved one.
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 
 
@@ -116,7 +116,7 @@ def load_optimizer(opt: Any, state: dict[str, Any]) -> None:
     if not isinstance(opt, torch.optim.Optimizer):
         return opt.load_state_dict(state)
     groups = [
-        saved | {key: own[key] for key in _KERNEL_CHOICES if key in own}
+        saved | {key: own[key] for key in _KERNEL_CHOICES if own.get(key) is not None}
         for saved, own in zip(state["param_groups"], opt.param_groups)
     ]
     opt.load_state_dict(state | {"param_groups": groups})

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from miniai.callback import Callback, CancelFitException, stock
 from miniai.replay import graph_safe
-from miniai.tensors import TARGET_KEYS, field, split_batch
+from miniai.tensors import TARGET_KEYS, field, split_batch, unwrapped
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -41,7 +41,7 @@ class TrainCB(Callback):
     def predict(self, learn: Learner) -> None:
         """Set `learn.preds`."""
         batch = learn.batch
-        if isinstance(batch, Mapping) and (keys := _keywords(type(learn.model).forward, tuple(batch))):
+        if isinstance(batch, Mapping) and (keys := _keywords(type(unwrapped(learn.model)).forward, tuple(batch))):
             learn.preds = learn.model(**{key: batch[key] for key in keys})
         else:
             learn.preds = learn.model(*split_batch(batch, learn.n_inp)[0])
@@ -75,8 +75,12 @@ class TrainCB(Callback):
 @lru_cache(maxsize=64)
 def _keywords(forward: Callable[..., Any], keys: tuple[str, ...]) -> tuple[str, ...]:
     """The keys of a batch to pass to `forward` by name; none, if it does not know them."""
-    parameters = inspect.signature(forward).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    parameters = dict(list(inspect.signature(forward).parameters.items())[1:])
+    if any(
+        p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD and p.name not in keys for p in parameters.values()
+    ):
+        return ()
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return keys
     known = tuple(key for key in keys if key in parameters)
     return known if set(known) - set(TARGET_KEYS) else ()

@@ -57,8 +57,10 @@ class ResidentLoader:
     def __init__(
         self, dataset: TensorRows, batch_size: int, training: bool, device: Any, options: dict[str, Any]
     ) -> None:
-        self.device = torch.device(device) if device is not None else dataset.tensors[0].device
-        dataset.tensors = [tensor.to(self.device) for tensor in dataset.tensors]
+        dataset.tensors = [
+            tensor.to(dataset.tensors[0].device if device is None else device) for tensor in dataset.tensors
+        ]
+        self.device = dataset.tensors[0].device  # with its index: what "cuda" means may change
         self.dataset, self.batch_size, self.generator = dataset, batch_size, options.get("generator")
         self.batch_sampler = batch_order(len(dataset), batch_size, training, options, self.device)
 

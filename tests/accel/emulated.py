@@ -27,6 +27,10 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.calls, self.before, self.made = [], {}, {}
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):

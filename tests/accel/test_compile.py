@@ -63,4 +63,6 @@ def test_a_hook_added_in_mid_fit_is_not_compiled_away(counting):
 def test_a_model_stays_compiled_while_it_is_watched_and_recorded(counting):
     graphs = EmulatedGraphCB(require=True)
     assert_same_weights(fit(CompileCB(backend=counting), graphs).model, fit().model)
-    assert counting.runs == 2 * 4 and graphs.replays == 3 * 17 - 2 * 3  # a plain step, two rehearsals and the capture
+    # In each mode: a plain step, two rehearsals, the capture, and a check at the start of each later pass.
+    # The first update marks the model as trained, which costs one more plain step.
+    assert counting.runs == 2 * 6 + 1 and graphs.replays == 3 * 17 - 2 * 5 - 1

@@ -121,7 +121,7 @@ FEATURES = {
 @pytest.mark.parametrize("options", FEATURES.values(), ids=FEATURES)
 def test_replays_give_the_eager_result_bit_for_bit(device, options):
     graphs = compare(device, **options)
-    assert graphs.reason is None and graphs.replays >= 10
+    assert graphs.reason is None and graphs.replays >= 8
 
 
 def scale_loss(learn):
@@ -175,10 +175,17 @@ def test_numbers_that_change_behind_the_models_back_are_seen(device):
 
 
 def test_a_later_check_catches_a_step_that_has_changed(device, monkeypatch):
-    monkeypatch.setattr(cudagraph, "FIRST_RECHECK", 15)
+    monkeypatch.setattr(cudagraph, "FIRST_RECHECK", 24)  # the fourth step of epoch 4
     graphs, factor = CudaGraphCB() if device == "cuda" else EmulatedGraphCB(), [1]
-    fit(device, [graphs, at(2, lambda learn: factor.append(2))], extra=lambda self, x: x * len(factor))
+    fit(device, [graphs, at(4, lambda learn: factor.append(2))], extra=lambda self, x: x * len(factor))
     assert graphs.replays and "differ from batch to batch" in graphs.reason
+
+
+def test_a_number_that_changes_between_passes_is_recorded_anew(device, capsys):
+    epoch = [0]
+    note = On(before_epoch=lambda learn: epoch.__setitem__(0, learn.epoch // 2))
+    graphs = compare(device, lambda: [note], extra=lambda self, x: x * (1 + epoch[0]))
+    assert graphs.reason is None and graphs.replays and capsys.readouterr().out.count("recorded anew") == 1
 
 
 def test_conditions_that_never_settle_are_bounded(device):

@@ -44,7 +44,8 @@ def test_two_processes(tmp_path):
                 assert [row["accuracy"], row["MulticlassAccuracy"], row["sum"]] == pytest.approx([0.8, 0.8, 5])
             continue
         assert together["steps"] == alone["steps"], name
-        torch.testing.assert_close(together["weights"], alone["weights"], rtol=0, atol=1e-5, msg=name)
+        if "after_step" not in name:  # which, alone, leaves the gradients for the next batch
+            torch.testing.assert_close(together["weights"], alone["weights"], rtol=0, atol=1e-5, msg=name)
         assert together.get("history", []) == [pytest.approx(row, abs=1e-5) for row in alone.get("history", [])], name
     for run in (main["resumed"][0], *other["resumed"]):
         assert_same(comparable(run), comparable(main["resumed"][1]))

@@ -69,3 +69,22 @@ def test_a_subclass_owns_its_step_under_autocast(base):
     learn.fit()
     assert learn.preds.dtype == torch.bfloat16 and math.isfinite(learn.loss)
     torch.testing.assert_close(learn.preds.float(), learn.model(learn.batch[0]) * 2, atol=0.05, rtol=0.05)
+
+
+def test_a_subclass_that_drives_the_scaler_itself_scales_only_once():
+    class Driving(MixedPrecision):
+        def backward(self, learn):
+            self.scaler.scale(learn.loss).backward()
+
+        def step(self, learn):
+            self.scaler.unscale_(learn.opt)
+            self.scaler.step(learn.opt)
+            self.scaler.update()
+
+    learners = [
+        Learner(mlp(), blob_loaders(), F.cross_entropy, cbs=kind(1, torch.float16))
+        for kind in (Driving, MixedPrecision)
+    ]
+    for learn in learners:
+        learn.fit()
+    assert_same_weights(*(learn.model for learn in learners))

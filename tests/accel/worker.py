@@ -53,6 +53,14 @@ def last_rank_raises(event, error):
     return On(**{event: raising(error, when)})
 
 
+def listed(n):
+    return loaders(in_batches(blobs(64), SIZE), in_batches(blobs(n), SIZE))
+
+
+def second_on_last_rank(learn):
+    return world.rank == world.size - 1 and not learn.training and learn.iter == 1
+
+
 def five_samples():
     import torchmetrics
 
@@ -79,6 +87,10 @@ def like_one_process():
         "frozen": fit(resident(), On(before_epoch=lambda learn: learn.model[0].requires_grad_(learn.epoch == 0))),
         "average": fit(resident(), EMACB(), SaveBestCB(), EarlyStopCB(patience=1, min_delta=9), epochs=5),
         "accelerate": fit(resident(), AccelerateCB(mixed_precision="no")),
+        "a cancel while accumulating": fit(
+            listed(64), GradAccumCB(2), last_rank_raises("after_loss", CancelBatchException)
+        ),
+        "a cancel in validation": fit(listed(320), On(after_loss=raising(CancelBatchException, second_on_last_rank))),
         "five samples": five_samples(),
     }
     for event in ("before_epoch", "before_batch", "after_loss", "after_backward", "after_step", "after_epoch"):

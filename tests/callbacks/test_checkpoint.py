@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from miniai.callbacks import EMACB, CheckpointCB, GradClipCB
 from miniai.init import LSUVCB
-from miniai.learner import Callback, Learner, MetricsCB, ProgressCB
+from miniai.learner import Callback, CancelFitException, Learner, MetricsCB, ProgressCB
 from miniai.sgd import OneCycleCB
 from miniai.state import set_seed
 from tests.helpers import On, assert_same_weights, blob_loaders, blobs, loaders, mlp, needs_cuda, raising
@@ -99,13 +99,55 @@ def test_what_a_callback_does_before_an_epoch_is_not_done_twice(tmp_path):
     assert_same_weights(resumed.model, unbroken.model)
 
 
-def test_only_the_first_fit_resumes(tmp_path):
-    learn = learner(CheckpointCB(tmp_path, resume=True))
-    learn.fit(3)
-    learn.fit(2)
-    assert learn.n_steps == 12
-    with pytest.raises(ValueError, match=r"fit no\. 2\) was 2 and is now 3"):
-        learner(CheckpointCB(tmp_path, resume=True)).fit(3)
+def test_only_the_first_fit_resumes_and_a_program_of_several_fits_can_be_run_again(tmp_path):
+    def program(folder, *in_last_fit):
+        learn = learner(CheckpointCB(folder, resume=True))
+        learn.fit(1, train=False)
+        learn.fit(3)
+        learn.fit(2, cbs=in_last_fit)
+        assert learn.n_steps == 12
+        return learn.model
+
+    with pytest.raises(OSError, match="crash"):
+        program(tmp_path, crash_at(1))
+    unfinished = (tmp_path / "checkpoint.pt").read_bytes()
+    for _ in range(2):
+        assert_same_weights(program(tmp_path), program(tmp_path / str(_)))
+    assert (tmp_path / "checkpoint.1.pt").read_bytes() == unfinished
+
+
+def test_a_cancel_at_the_end_of_an_epoch_keeps_that_epoch(tmp_path):
+    stop = On(after_epoch=raising(CancelFitException, lambda learn: learn.epoch == 1 and not learn.training))
+    learner(CheckpointCB(tmp_path), stop).fit(4)
+    steps = []
+    resumed = learner(CheckpointCB(tmp_path, resume=True), On(after_step=steps.append))
+    resumed.fit(4)
+    unbroken = learner()
+    unbroken.fit(4)
+    assert len(steps) == 12
+    assert_same_weights(resumed.model, unbroken.model)
+
+
+def test_what_is_learnt_outside_the_model_is_resumed_and_a_data_sets_settings_are_not(tmp_path):
+    class Tempered(nn.PReLU):
+        def forward(self, preds, y):
+            return F.cross_entropy(super().forward(preds), y)
+
+    def make(*cbs, setting=1):
+        data = TensorDataset(*blobs(48))
+        data.setting = setting
+        learn = learner(*cbs, dls=loaders(DataLoader(data, 8)))
+        learn.loss_func = Tempered()
+        learn.opt_func = lambda params, lr: optim.Adam([*params, learn.loss_func.weight], lr)
+        return learn
+
+    crash(make(CheckpointCB(tmp_path, every=1)), 3, epoch=1, batch=2)
+    resumed = make(CheckpointCB(tmp_path, resume=True), setting=2)
+    resumed.fit(3)
+    unbroken = make()
+    unbroken.fit(3)
+    assert_same_weights(resumed.loss_func, unbroken.loss_func)
+    assert resumed.dls.train.dataset.setting == 2
 
 
 def test_a_finished_run_is_loaded_and_can_be_extended(tmp_path, capsys):

@@ -8,8 +8,8 @@ import torchmetrics
 from torch import nn
 from torcheval.metrics import MeanSquaredError, MulticlassAccuracy, MulticlassAUROC
 
-from miniai.callbacks import meters
-from miniai.learner import Learner, MetricsCB, TrainCB
+from miniai.callbacks import CSVLoggerCB, FreezeCB, SaveBestCB, meters
+from miniai.learner import Learner, MetricsCB, ProgressCB, TrainCB
 from tests.helpers import On, blob_loaders, blobs, in_batches, loaders, mlp
 
 
@@ -131,3 +131,29 @@ def test_rows_are_logged_as_strings_and_history_is_of_the_latest_fit():
 def test_bad_metrics_are_refused_by_name(bad):
     with pytest.raises((TypeError, ValueError), match=f"`{next(iter(bad))}`"):
         MetricsCB(**bad)
+
+
+@pytest.mark.parametrize("event", ["after_batch", "after_epoch"])
+def test_a_pass_inside_a_pass_disturbs_neither_rows_nor_frozen_layers(event, tmp_path):
+    def run(*cbs):
+        cbs = [MetricsCB(MulticlassAccuracy()), ProgressCB(), FreezeCB("1"), CSVLoggerCB(tmp_path / "log.csv"), *cbs]
+        learn = Learner(mlp(norm=True), blob_loaders(), F.cross_entropy, cbs=cbs)
+        learn.fit(valid=False)
+        return learn.metrics.history, (tmp_path / "log.csv").read_text().splitlines()
+
+    nest = On(**{event: lambda learn: learn.training and learn.iter in (2, 5) and learn.one_epoch(False)})
+    (history, lines), (plain_history, plain_lines) = run(nest), run()
+    assert [row for row in history if row["train"] == "train"] == plain_history
+    assert [line for line in lines if ",eval," not in line] == plain_lines and len(lines) == len(history) + 1
+
+
+def test_monitors_read_a_late_metrics_callback_that_sets_nothing_on_the_learner():
+    class Late(MetricsCB):
+        order = 100
+
+        def before_fit(self, learn):
+            pass
+
+    metrics, best = Late(), SaveBestCB()
+    Learner(mlp(), blob_loaders(), F.cross_entropy, cbs=[metrics, best]).fit(2)
+    assert best.best == min(row["loss"] for row in metrics.history[1::2])
