@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from miniai.activations.hooks import HookFunction, Hooks, as_modules, unwrapped
+from miniai.activations.hooks import HookFunction, Hooks, as_modules
 from miniai.callback import Callback
 from miniai.replay import graph_safe, is_graph_safe
+from miniai.tensors import unwrapped
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
 
 ModuleFilter = Callable[[nn.Module], Any] | type | tuple[type, ...] | None
+FIRST_STEPS = 10  # always recorded: they show the initialisation, and most divergences
 
 
 def check_filter(mod_filter: Any) -> ModuleFilter:
@@ -27,6 +29,18 @@ def check_filter(mod_filter: Any) -> ModuleFilter:
             "of classes. To watch certain modules, pass `lambda module: module in chosen`."
         )
     return mod_filter
+
+
+def check_every(cb: Callback, every: Any) -> int:
+    """Refuse what cannot be the interval between recorded steps."""
+    if not isinstance(every, int) or every < 1:
+        raise ValueError(f"{type(cb).__name__}(every={every!r}): give a whole number of steps, 1 or more.")
+    return every
+
+
+def is_due(step: int, every: int) -> bool:
+    """Whether a step, counted from 0, is one to record."""
+    return step < FIRST_STEPS or step % every == 0
 
 
 def matching(model: nn.Module, mod_filter: ModuleFilter) -> list[nn.Module]:

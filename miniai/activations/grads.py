@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from miniai.activations import plots
 from miniai.activations.callbacks import (
     ModuleFilter,
+    check_every,
     check_filter,
     check_same_layers,
+    is_due,
     layer_names,
     matching,
     warn_of_no_match,
@@ -40,13 +42,14 @@ class GradStats(Callback):
     A layer is a module with parameters of its own that `mod_filter` accepts. `names` lists them; `grad_norms` and
     `update_ratios` are tensors of `steps` by layers, with NaN where a layer was frozen. The gradients are those that
     the optimizer gets, after unscaling and clipping. `ActivationStats.diagnose()` uses a GradStats of the same fit.
+    `every=10` records the first ten optimizer steps and then each tenth.
     """
 
     in_probes = False
     optional_state = True
 
-    def __init__(self, mod_filter: ModuleFilter = None) -> None:
-        self.mod_filter = check_filter(mod_filter)
+    def __init__(self, mod_filter: ModuleFilter = None, *, every: int = 1) -> None:
+        self.mod_filter, self.every = check_filter(mod_filter), check_every(self, every)
         self.names: list[str] = []
         self._series = Series()
 
@@ -65,7 +68,7 @@ class GradStats(Callback):
         self._step += learn.training
 
     def around_step(self, learn: Learner, run: Run) -> None:
-        if not self._parameters:
+        if not (self._parameters and is_due(learn.n_steps, self.every)):
             run()
             return
         with torch.no_grad():
@@ -99,7 +102,7 @@ class GradStats(Callback):
 
     @property
     def steps(self) -> list[int]:
-        """For each optimizer step, the number of training batches before the one that led to it."""
+        """For each recorded optimizer step, the number of training batches before the one that led to it."""
         return self._series.steps.tolist()
 
     @property

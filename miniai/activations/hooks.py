@@ -13,7 +13,7 @@ from miniai.activations.backward import GradientTaps
 from miniai.activations.measure import STATS
 from miniai.activations.series import Series
 from miniai.replay import is_graph_safe
-from miniai.tensors import listify, map_tensors
+from miniai.tensors import listify, map_tensors, unwrapped
 
 HookFunction = Callable[..., Any]
 
@@ -160,13 +160,6 @@ class SaveFeatures(Hook):
     def close(self) -> None:
         """Stop saving."""
         self.remove()
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The user's model inside the wrappers of `torch.compile` and of data parallelism."""
-    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return unwrapped(model.module)
-    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
 
 
 def as_modules(modules: nn.Module | Iterable[nn.Module]) -> list[nn.Module]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from miniai.activations import plots
-from miniai.activations.callbacks import HooksCallback, ModuleFilter, check_same_layers
+from miniai.activations.callbacks import HooksCallback, ModuleFilter, check_every, check_same_layers, is_due
 from miniai.activations.diagnose import diagnose
 from miniai.activations.findings import Diagnosis
 from miniai.activations.grads import GradStats
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from miniai.learner import Learner
 
 MAX_CALLS = 128  # of one module in a batch; a recurrent cell may run thousands of times
-FIRST_STEPS = 10  # always recorded: they show the initialisation, and most divergences
 
 
 def _keep_row(hook: Any, row: Tensor) -> None:
@@ -79,10 +78,8 @@ class ActivationStats(HooksCallback):
     def __init__(
         self, mod_filter: ModuleFilter = None, *, mods: Any = None, every: int = 1, exact: bool = False
     ) -> None:
-        if not isinstance(every, int) or every < 1:
-            raise ValueError(f"ActivationStats(every={every!r}): give a whole number of batches, 1 or more.")
         super().__init__(append_stats, mod_filter, mods=mods)
-        self.every, self.exact = every, exact
+        self.every, self.exact = check_every(self, every), exact
         self._calls: Counter[Hook] | None = None  # counts each module's calls, while a recorded forward pass runs
         self._latest: Any = None
         self._grads: GradStats | None = None
@@ -114,7 +111,7 @@ class ActivationStats(HooksCallback):
         if not learn.training:
             run()
             return
-        if self._step < FIRST_STEPS or self._step % self.every == 0:
+        if is_due(self._step, self.every):
             self._calls = Counter()
             self._measure_input(learn)
         try:

@@ -265,3 +265,12 @@ def test_gradients_of_frozen_sparse_lazy_and_reparametrised_layers():
     fit(model, grads, dls=loaders([(torch.arange(3), torch.arange(3))] * 2))
     assert (grads.update_ratios > 0).tolist() == [[True, True, False, True]] * 2
     assert grads.grad_norms[:, 2].isnan().all()
+
+
+def test_gradient_statistics_of_every_nth_step_are_rows_of_the_full_record():
+    full, some = GradStats(), GradStats(every=4)
+    fit(mlp(), full, some, epochs=6)
+    assert some.steps == [step for step in full.steps if step < 10 or step % 4 == 0] != full.steps
+    assert torch.equal(some.update_ratios, full.update_ratios[some.steps])
+    with pytest.raises(ValueError, match=r"GradStats\(every=0\)"):
+        GradStats(every=0)
