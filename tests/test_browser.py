@@ -134,7 +134,7 @@ def look(outputs):
 
 
 def test_bars_move_the_table_grows_and_one_plot_is_redrawn(notebook, tmp_path):
-    nb = notebook("learn.fit(6, cbs=Slow())")
+    nb = notebook("learn.fit(8, cbs=Slow())")
     outputs, seen = nb.run(1), []
 
     def watch():
@@ -151,7 +151,7 @@ def test_bars_move_the_table_grows_and_one_plot_is_redrawn(notebook, tmp_path):
     assert rows == sorted(rows) and len(set(rows)) >= 3
     assert all(len(view["plots"]) <= 1 for view in seen)
     assert len({plot for view in [*seen, end] for plot in view["plots"]}) >= 2
-    assert (end["bars"], end["rows"], len(end["plots"])) == ([], 12, 1)
+    assert (end["bars"], end["rows"], len(end["plots"])) == ([], 16, 1)
 
 
 def test_an_interrupted_cell_runs_again(notebook, tmp_path):
