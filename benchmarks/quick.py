@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ import torch.nn.functional as F
 from benchmarks.harness import print_table
 from miniai.baselines import cli
 from miniai.baselines.models import resnet
+from miniai.callbacks import CheckpointCB
 from miniai.datasets import fashion_mnist_arrays
 
 EPOCHS, BATCH_SIZE, LR = 5, 1024, 0.02
@@ -58,11 +60,18 @@ def course_resnet(sample: bool) -> dict[str, Any]:
 
 def quick(seed: int, sample: bool) -> dict[str, Any]:
     """The whole command, with its checkpoints, statistics and plots."""
-    with tempfile.TemporaryDirectory() as out:
+    save, saving = CheckpointCB._save, []
+
+    def timed_save(*args: Any, **kwargs: Any) -> None:
+        began = time.perf_counter()
+        save(*args, **kwargs)
+        saving.append(time.perf_counter() - began)
+
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(CheckpointCB, "_save", timed_save):
         data = ["--data.source", "sample" if sample else "fashion-mnist", "--data.fall_back_to_sample", "false"]
         if status := cli.main(["train", "quick", "--device", "cpu", "--seed", str(seed), "--out", out, *data]):
             raise SystemExit(status)
-        return json.loads(Path(out, "result.json").read_text())
+        return json.loads(Path(out, "result.json").read_text()) | {"saving_seconds": sum(saving)}
 
 
 def main() -> None:
@@ -89,6 +98,8 @@ def main() -> None:
     times = ["set-up s", "training s", "in all s", "times faster: training", "in all"]
     rows = [row("course's ResNet, plain loop", [theirs]), row("quick", ours)]
     print_table(["recipe", "seeds", "accuracy %", "with flips", *times], rows)
+    share = statistics.median(run["saving_seconds"] / run["train_seconds"] for run in ours)
+    print(f"\nCheckpoints add {share:.2%} to the training time of quick.")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ PUBLIC_MODULES = (
 )
 
 if TYPE_CHECKING:
+    __all__: list[str]
+
     from miniai.accel import *
     from miniai.activations import *
     from miniai.augment import *

@@ -184,7 +184,9 @@ def preserved(*roots: Any) -> Iterator[None]:
                 undo.append(partial(_reset, x, x.data, x.detach().clone(), x.grad, x.requires_grad))
                 todo.append(x.grad)
         elif isinstance(x, (nn.Module, torch.optim.Optimizer)):
-            if not (isinstance(x, nn.modules.lazy.LazyModuleMixin) and x.has_uninitialized_params()):
+            if getattr(x, "has_uninitialized_params", bool)():  # a lazy layer's first call cannot be undone
+                undo.append(partial(setattr, x, "training", vars(x)["training"]))
+            else:
                 todo.append(vars(x))
         elif isinstance(x, _GENERATORS):
             undo.append(partial(set_generator_state, x, generator_state(x)))
@@ -218,5 +220,5 @@ def probing(learn: Learner, restore_rng: bool = False) -> Iterator[None]:
                 if getattr(loader, "persistent_workers", False):  # they hold random state too: use fresh ones
                     stack.callback(setattr, loader, "_iterator", loader._iterator)  # type: ignore[union-attr]
                     loader._iterator = None  # type: ignore[union-attr]
-        learn.cbs, learn.probing, learn.world = cbs, True, World()
+        learn.cbs, learn.probing, learn.world, learn.batches = cbs, True, World(), ()
         yield

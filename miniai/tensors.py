@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ def to_device(x: Any, device: str | torch.device = def_device) -> Any:
         if isinstance(leaf, Tensor):
             # CUDA stages a copy from the host before returning, so not waiting is safe there, and only there.
             return leaf.to(device, non_blocking=leaf.is_cpu and str(device).startswith("cuda"))
-        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf
+        return leaf.to(device=device) if isinstance(leaf, PackedSequence) else leaf
 
     return map_leaves(move, x)
 
@@ -171,6 +171,14 @@ def split_batch(batch: Any, n_inp: int = 1) -> tuple[Any, Any]:
     elif isinstance(batch, PackedSequence) or not isinstance(batch, (tuple, list)):
         batch = (batch,)
     return batch[:n_inp], batch[n_inp:]
+
+
+def map_inputs(f: Callable[[Tensor], Tensor], batch: Any, n_inp: int) -> Any:
+    """Rebuild a batch with `f` applied to its input tensors. By position, as a target may be the input itself."""
+    items, counter = list(leaves(batch)), count()
+    positions = map_leaves(lambda _: next(counter), batch)
+    inputs = {i for i in leaves(split_batch(positions, n_inp)[0]) if isinstance(items[i], Tensor)}
+    return map_leaves(lambda i: f(items[i]) if i in inputs else items[i], positions)
 
 
 def count_samples(batch: Any, n_inp: int = 1) -> int:

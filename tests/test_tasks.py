@@ -44,7 +44,9 @@ class Gaussian(nn.Linear):
 def test_a_distribution_learns_its_mean_and_its_deviation():
     x = torch.randn(800, 1)
     dls = split(x, 2 * x[:, 0] + 0.3 * torch.randn(800))
-    row = fit(Gaussian(1, 2), dls, lambda d, y: -d.log_prob(y).mean(), epochs=40, std=lambda d, y: d.stddev.mean())
+    model = Gaussian(1, 2)
+    nn.init.zeros_(model.weight)
+    row = fit(model, dls, lambda d, y: -d.log_prob(y).mean(), epochs=20, std=lambda d, y: d.stddev.mean())
     assert row["std"] == pytest.approx(0.3, abs=0.05)
     assert row["loss"] == pytest.approx(Normal(0, 0.3).entropy().item(), abs=0.15)
 

@@ -98,7 +98,7 @@ def check_replayable(what: str, value: Any, device: torch.device) -> None:
 def signature(batch: Any) -> Hashable:
     """What must be equal in two batches for one recording to serve both."""
 
-    def describe(leaf: Any) -> Hashable:
+    def describe(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
         return leaf if isinstance(leaf, _PLAIN) else type(leaf)

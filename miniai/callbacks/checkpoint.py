@@ -236,7 +236,7 @@ class CheckpointCB(Callback):
         self._passes = own["passes"]
         running = None if run["done"] is None else "train" if run["training"] else "valid"
         for name, passes in self._passes.items():
-            loader = getattr(learn.dls, name, None)
+            loader: Any = getattr(learn.dls, name, None)
             if learn.epochs and _has_lasting_workers(learn, loader):
                 # Their random state is out of reach and runs on from epoch to epoch, so they live those again.
                 for start in passes[:-1] if name == running else passes:

@@ -77,7 +77,7 @@ class _Logger(RowReader):
 
 def _flat(values: dict[Any, Any], prefix: str = "") -> Row:
     """One column for each number: a metric with a value per class becomes `name_0`, `name_1`, ..."""
-    flat = {}
+    flat: Row = {}
     for key, value in values.items():
         if isinstance(value, (list, dict)):
             flat |= _flat(value if isinstance(value, dict) else dict(enumerate(value)), f"{prefix}{key}_")
@@ -133,7 +133,8 @@ class TensorBoardCB(_Logger):
         except ImportError as error:
             raise ImportError("TensorBoardCB needs TensorBoard: pip install tensorboard") from error
         super().__init__(folder)
-        self._open, self._writer = SummaryWriter, None
+        self._open = SummaryWriter
+        self._writer: SummaryWriter | None = None
         self._losses = Series()
 
     def before_epoch(self, learn: Learner) -> None:
