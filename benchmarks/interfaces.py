@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
+import struct
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,6 @@ import torch.nn.functional as F
 import miniai
 from benchmarks.features import FEATURES, WORKLOADS
 from benchmarks.harness import print_table, race, small_cnn
-from miniai.datasets.idx import write_idx
 
 ROOT = Path(__file__).parents[1]
 
@@ -70,9 +70,8 @@ def in_kernel() -> None:
 
     print_table(["In a notebook", *WORKLOADS], feature_rows(list(WORKLOADS), ["bars"]))
     times = race({"without": partial(fit, False), "with": partial(fit, True)}, rounds=5)
-    print(
-        f"\nA live plot makes a fit of {times['without']:.1f} s take {times['with'] / times['without']:.3f} times as long."
-    )
+    ratio = times["with"] / times["without"]
+    print(f"\nA live plot makes a fit of {times['without']:.1f} s take {ratio:.3f} times as long.")
 
 
 def notebook() -> None:
@@ -92,8 +91,9 @@ def command_row(name: str, sample: bool, repeats: int) -> list[object]:
     """One epoch of the small CNN as a whole command, imports included."""
     with tempfile.TemporaryDirectory() as folder:
         for split, (images, labels) in zip(("train", "t10k"), miniai.fashion_mnist_arrays(sample=sample)):
-            write_idx(Path(folder, f"{split}-images-idx3-ubyte"), images.repeat(repeats, 0))
-            write_idx(Path(folder, f"{split}-labels-idx1-ubyte"), labels.repeat(repeats, 0))
+            for part, array in [("images-idx3", images.repeat(repeats, 0)), ("labels-idx1", labels.repeat(repeats, 0))]:
+                header = struct.pack(f">2x2B{array.ndim}I", 8, array.ndim, *array.shape)
+                Path(folder, f"{split}-{part}-ubyte").write_bytes(header + array.astype("u1").tobytes())
         config = Path(folder, "small.toml")
         config.write_text(f"model = 'small_cnn'\nepochs = 1\nbatch_size = 256\n[data]\nsource = '{folder}'\n")
 
