@@ -126,14 +126,17 @@ def show_images(
     titles: Iterable[Any] | None = None,
     **kw: Any,
 ) -> None:
-    """Draw images in a grid, each under its title. `cmap`, `vmin` and `vmax` go to `imshow`, the rest to `get_grid`."""
+    """Draw images in a grid, each under its title.
+
+    `noframe`, `cmap`, `vmin`, `vmax` and `interpolation` go to `show_image`, and other keywords to `get_grid`.
+    """
     images = list(ims)
     labels = list(titles) if isinstance(titles, (Tensor, np.ndarray)) else listify(titles)
-    colours = {name: kw.pop(name) for name in ("cmap", "vmin", "vmax") if name in kw}
+    looks = {name: kw.pop(name) for name in ("noframe", "cmap", "vmin", "vmax", "interpolation") if name in kw}
     kw.setdefault("layout", "tight")  # makes room for the titles
     _, axes = get_grid(len(images), nrows, ncols, **kw)
     for image, ax, label in zip(images, axes.flat, labels + [None] * len(images)):
-        show_image(image, ax, title=label, **colours)
+        show_image(image, ax, title=label, **looks)
 
 
 def plot_func(f: Callable[[Tensor], Tensor], start: float = -5.0, end: float = 5.0, steps: int = 100) -> None:

@@ -71,3 +71,8 @@ def test_labels_stay_text():
 def test_plot_func_of_an_in_place_function():
     plot_func(torch.nn.ReLU(inplace=True), -1, 1, 3)
     assert plt.gca().lines[0].get_xydata().tolist() == [[-1, 0], [0, 0], [1, 1]]
+
+
+def test_show_images_passes_on_how_each_image_looks():
+    show_images([PIXELS], noframe=False, interpolation="bicubic")
+    assert plt.gca().axison and plt.gca().images[0].get_interpolation() == "bicubic"

@@ -24,6 +24,8 @@ def build_model(config: Config, shape: Shape, n_classes: int) -> nn.Module:
     folded to take grey, and a last layer of another width is replaced.
     """
     make = MODELS.get(config.model) or _imported(config.model, config.import_from)
+    if not callable(make):
+        raise InputError(f"`model`: {config.model} is no class or function. Give a path such as my_models.Net.")
     try:
         named = inspect.signature(make).parameters
         known = {name: value for name, value in (("shape", shape), ("num_classes", n_classes)) if name in named}

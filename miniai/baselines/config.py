@@ -13,6 +13,7 @@ from typing import Any, Literal
 from jsonargparse import ArgumentParser
 
 MAX_CONFIG_BYTES = 16_384
+MAX_SEED = 2**32 - 1
 
 
 class InputError(Exception):
@@ -61,12 +62,12 @@ class Config:
     lr: float = _key(0.003, "the peak learning rate")
     adamw_lr: float = _key(0.01, "with muon, the peak rate of the parameters left to AdamW")
     renormalise: bool = _key(False, "with muon, hold each weight at a fixed norm; for layers that a norm follows")
-    momentum: float = _key(0.9, "the momentum of muon and sgd, or AdamW's first beta", 0, 0.9999)
+    momentum: float = _key(0.9, "muon's and sgd's momentum, or AdamW's first beta; one_cycle swings it", 0, 0.9999)
     weight_decay: float = _key(0.0, "the optimizer's weight decay")
     schedule: Literal["linear", "one_cycle", "constant"] = _key("linear", "linear warms up, then falls to zero")
     label_smoothing: float = _key(0.0, "the share of each label that is spread over all classes", 0, 1)
     ema: float = _key(0.0, "end with a moving average of the weights, of this decay; 0 is off", 0, 0.999999)
-    seed: int = _key(0, "the seed of the weights, the order and the augmentation", 0, 2**32 - 1)
+    seed: int = _key(0, "the seed of the weights, the order and the augmentation", 0, MAX_SEED)
     seeds: int = _key(1, "train this many runs, from `seed` upwards, and report their mean and deviation", 1, 1000)
     device: Literal["auto", "cpu", "cuda", "mps"] = _key("auto", "auto is CUDA, else MPS, else the CPU")
     precision: Literal["auto", "full", "mixed"] = _key("auto", "auto is mixed on CUDA, else full")
@@ -74,7 +75,7 @@ class Config:
     cuda_graph: bool = _key(True, "on CUDA, replay each step from a graph")
     compile: bool = _key(False, "use torch.compile")
     deterministic: bool = _key(False, "use only repeatable algorithms; a GPU needs this to repeat a run exactly")
-    stats: bool = _key(True, "record activation statistics, for the diagnosis and its plots")
+    stats: bool = _key(True, "record statistics of activations and gradients, for the diagnosis and its plots")
     plots: bool = _key(True, "save plots in the run's folder")
     checkpoint_every: int | None = _key(None, "steps between checkpoints; by default, an epoch", 1)
     data: DataConfig = DataConfig()
@@ -138,7 +139,10 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
         table: kind(**{key.partition(".")[2]: values.pop(key) for key in list(values) if key.startswith(f"{table}.")})
         for table, kind in _TABLES.items()
     }
-    return Config(**values, **tables)
+    config = Config(**values, **tables)
+    if config.seed + config.seeds - 1 > MAX_SEED:
+        raise InputError(f"{path}: `seeds` would count past {MAX_SEED}, the largest seed. Lower `seed`.")
+    return config
 
 
 def _read(path: Path) -> dict[str, Any]:

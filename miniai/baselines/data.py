@@ -1,6 +1,5 @@
 """The images that a config names, split for training and scoring."""
 
-import sys
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor
 
 from miniai.baselines.config import DataConfig, InputError
-from miniai.datasets import FASHION_CLASSES, DataLoaders, DataUnavailableError, fashion_mnist_arrays, load_images
+from miniai.datasets import DataLoaders, DataUnavailableError, image_arrays
 from miniai.datasets.resident import as_column
+from miniai.plot import CHANNELS
 
 FASHION, SAMPLE = "fashion-mnist", "sample"
 MAX_DEVICE_BYTES = 2**30  # more than this stays on the host, and leaves the device's memory to the model
@@ -76,12 +76,11 @@ def load_data(config: DataConfig, shape: list[int] | None = None) -> Data:
 def _read(source: str, size: int | list[int] | None, channels: int | None) -> tuple[Split, Split, Any]:
     if not source:
         raise ValueError("it is empty. Give a folder or a name.")
-    if source in (FASHION, SAMPLE) and size in (None, 28, [28, 28]) and channels in (None, 1):
-        splits = fashion_mnist_arrays(sample=source == SAMPLE)  # this way needs no import of `datasets`
-        train, test = ((as_column(images)[:, None], as_column(labels).long()) for images, labels in splits)
-        return train, test, FASHION_CLASSES
-    dls = DataLoaders.from_dd(load_images(source, size, channels), 1, max_bytes=sys.maxsize)
-    return tuple(dls.train.dataset.tensors), tuple(dls.valid.dataset.tensors), dls.class_names
+    train, test, classes = image_arrays(source, size, channels)
+    if (width := train[0].shape[2]) <= max(CHANNELS):  # the loaders could take the width for the channels
+        raise ValueError(f"its images are only {width} pixels wide. Set a larger `data.size`.")
+    first, second = ((as_column(x).permute(0, 3, 1, 2).contiguous(), as_column(y).long()) for x, y in (train, test))
+    return first, second, classes
 
 
 def _divide(split: Split, n: int) -> tuple[Split, Split]:

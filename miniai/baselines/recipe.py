@@ -46,6 +46,14 @@ def scoring_learner(config: Config, about: Description, dls: Any, weights: Path 
     return Learner(model, dls, loss_func, config.lr, cbs, _opt_func(config))
 
 
+def check_trainable(config: Config, model: nn.Module, shape: list[int]) -> None:
+    """Refuse settings that would fail in the first step, or teach the model nothing."""
+    if config.augment.shift >= min(shape[1:]):
+        raise InputError(f"`augment.shift` must be less than the images' side, which is {min(shape[1:])} pixels.")
+    if config.batch_size == 1 and any(isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d)) for layer in model.modules()):
+        raise InputError(f"`batch_size` is 1, but the BatchNorm layers of {config.model} need at least 2.")
+
+
 def accuracy(preds: Tensor, targets: Tensor) -> Tensor:
     """The share of rows whose highest score is the target's."""
     return (preds.argmax(1) == targets).float().mean()
@@ -56,7 +64,7 @@ def training_callbacks(config: Config) -> list[Callback]:
     optional: list[tuple[Any, Callable[[], Callback]]] = [
         (config.lsuv, LSUVCB),
         (config.schedule == "linear", LinearDecayCB),
-        (config.schedule == "one_cycle", OneCycleCB),
+        (config.schedule == "one_cycle", partial(_one_cycle, config.momentum)),
         (config.augment.mix == "cutmix", CutMixCB),
         (config.augment.mix == "mixup", MixUpCB),
         (config.ema, partial(EMACB, config.ema)),
@@ -65,6 +73,12 @@ def training_callbacks(config: Config) -> list[Callback]:
     ]
     cbs = [MetricsCB(accuracy=accuracy), DistributedCB(), on_images(_augmentation(config.augment), on_val=False)]
     return cbs + [make() for wanted, make in optional if wanted]
+
+
+def _one_cycle(momentum: float) -> Callback:
+    """The schedule sets the momentum, so it must be told the config's. 0.9 gives the usual 0.85 to 0.95."""
+    swing = min(momentum, 1 - momentum) / 2
+    return OneCycleCB(base_momentum=momentum - swing, max_momentum=momentum + swing)
 
 
 def on_images(transform: Callable[[Tensor], Tensor], on_val: bool = True) -> BatchTransformCB:

@@ -12,6 +12,7 @@ import torch
 
 from miniai.activations import ActivationStats
 from miniai.activations.findings import Diagnosis, Finding
+from miniai.activations.plots import dead_shares, histograms
 from miniai.baselines import folder as files
 from miniai.baselines.compare import percent, save_curves, scored_on
 from miniai.baselines.config import Config
@@ -24,6 +25,7 @@ from miniai.learner import Learner
 from miniai.probes import confusion_matrix, show_mistakes
 
 DIVERGED_LOSS = 100  # guessing among a million classes costs 14
+MAX_PANELS = 9  # a panel for each of a ResNet's layers takes longer to draw than a short fine-tuning
 
 
 def save_results(
@@ -88,7 +90,11 @@ def _save_plots(folder: Path, stats: ActivationStats | None, data: Data, preds: 
     save_curves({folder.name: [folder]}, folder / "curves.png")
     plots: dict[str, Callable[[], Any]] = {}
     if stats is not None:
-        plots |= {"activations": stats.plot_stats, "histograms": stats.color_dim, "dead": stats.dead_chart}
+        layers = list(stats)
+        places = torch.linspace(0, len(layers) - 1, min(len(layers), MAX_PANELS)).round().long().tolist()
+        some = [layers[place] for place in places]
+        plots["activations"] = stats.plot_stats
+        plots["histograms"], plots["dead"] = partial(histograms, some, None), partial(dead_shares, some, None)
     if preds is not None:
         (images, labels), names = data.test, data.about.classes
         plots["confusion"] = partial(confusion_matrix, preds, labels, class_names=names)

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from miniai.accel import join_world
-from miniai.activations import ActivationStats
+from miniai.activations import ActivationStats, GradStats
 from miniai.baselines import folder as files
 from miniai.baselines.compare import summarise
 from miniai.baselines.config import Config, InputError
 from miniai.baselines.data import Data, load_data
 from miniai.baselines.models import MODELS
-from miniai.baselines.recipe import device_of, scoring_learner, training_callbacks
+from miniai.baselines.recipe import check_trainable, device_of, scoring_learner, training_callbacks
 from miniai.baselines.report import announce, save_results
 from miniai.baselines.stopwatch import Stopwatch
 from miniai.callback import World, say
@@ -23,7 +23,7 @@ from miniai.callbacks import CheckpointCB, CSVLoggerCB, StopOnNaNCB
 from miniai.learner import Learner, ProgressCB
 from miniai.state import set_seed
 
-RECORDED_STEPS = 100  # about this many batches of a run get activation statistics
+RECORDED_STEPS = 100  # about this many batches of a run get statistics
 
 
 class _Stopped(Exception):
@@ -40,6 +40,7 @@ def train(config: Config, out: Path | None, name: str, began: float) -> int:
     if config.model not in MODELS:
         config = replace(config, import_from=_absolute(config.import_from))
     learn = _learner(config, data)  # before the folder is made, so that a mistake leaves nothing behind
+    check_trainable(config, learn.model, data.about.shape)
     folder = world.gather(out or files.numbered_folder(name) if world.is_main else None)[0]
     with _holding(world, folder, config):
         return _run_seeds(world, folder, config, data, began, learn)
@@ -119,9 +120,12 @@ def _run(world: World, folder: Path, config: Config, data: Data, learn: Learner,
             raise InputError(f"{config.data.source} has changed since {folder} began. Restore it, or start a new run.")
         if not checkpoint.path.exists():  # rows from before the first checkpoint will be made again
             (folder / files.METRICS).unlink(missing_ok=True)
-        say(learn, f"Training {config.model} on {len(data.train[1]):,} images of {config.data.source}, in {folder}")
-    stopwatch, guard, stats = Stopwatch(began), StopOnNaNCB(), _statistics(config, learn) if config.stats else None
-    records = [checkpoint, stopwatch, guard, CSVLoggerCB(folder / files.METRICS), ProgressCB(), stats]
+        kind = f"{len(data.about.classes)} classes, {' x '.join(map(str, data.about.shape))}"
+        images = f"{len(data.train[1]):,} images ({kind}) of {config.data.source}"
+        say(learn, f"Training {config.model} on {images}, in {folder}")
+    stopwatch, guard = Stopwatch(began), StopOnNaNCB()
+    stats, grads = _statistics(config, learn) if config.stats else (None, None)
+    records = [checkpoint, stopwatch, guard, CSVLoggerCB(folder / files.METRICS), ProgressCB(), stats, grads]
     with _on_stop_signals(checkpoint.request_stop) as signals:
         learn.fit(config.epochs, cbs=[*training_callbacks(config), *records])
     if checkpoint.stopped or world.any(bool(signals)):  # one may come after the last batch
@@ -130,11 +134,12 @@ def _run(world: World, folder: Path, config: Config, data: Data, learn: Learner,
         save_results(folder, config, data, learn, stats, stopwatch, guard.stopped, world.size)
 
 
-def _statistics(config: Config, learn: Learner) -> ActivationStats:
+def _statistics(config: Config, learn: Learner) -> tuple[ActivationStats, GradStats]:
     replayed = config.compile or (config.cuda_graph and device_of(config) == "cuda")  # then no step can differ
-    every = 1 if replayed else max(1, config.epochs * len(learn.dls.train) // RECORDED_STEPS)
+    every = max(1, config.epochs * len(learn.dls.train) // RECORDED_STEPS)
     # Our models are a few blocks in a row, which say as much as all their layers, and are far quicker to plot.
-    return ActivationStats(mods=list(learn.model.children()) if config.model in MODELS else None, every=every)
+    mods = list(learn.model.children()) if config.model in MODELS else None
+    return ActivationStats(mods=mods, every=1 if replayed else every), GradStats(every=every)
 
 
 @contextmanager

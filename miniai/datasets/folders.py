@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,11 +16,12 @@ IMAGE_SUFFIXES = frozenset(
 _UNREADABLE_SUFFIXES = (".heic", ".heif")
 _TRAIN_FOLDERS = ("train", "training")
 _VALID_FOLDERS = (*VALID_SPLITS, "testing")
+_TRAIN_WORD = re.compile("training|train")
 
 
 def scan_folder(folder: Path) -> tuple[list[tuple[list[Path], list[int]]], list[str]]:
     """The files and labels of the training split and, if there is one, the validation split; and the class names."""
-    subfolders = {path.name.lower(): path for path in _subfolders(folder)}
+    subfolders = _by_plain_name(_subfolders(folder))
     train = next((subfolders[name] for name in _TRAIN_FOLDERS if name in subfolders), None)
     classes = _classes(train) if train else {}
     if classes:
@@ -45,6 +47,18 @@ def scan_folder(folder: Path) -> tuple[list[tuple[list[Path], list[int]]], list[
     ], names
 
 
+def _by_plain_name(folders: list[Path]) -> dict[str, Path]:
+    """Folders by their lower-case names. Splits named alike, as `seg_train` and `seg_test` are, get plain names."""
+    named = {path.name.lower(): path for path in folders}
+    for name, path in named.items():
+        if found := _TRAIN_WORD.search(name):
+            before, after = name[: found.start()], name[found.end() :]
+            valid = {split: named[like] for split in _VALID_FOLDERS if (like := before + split + after) in named}
+            if valid and _subfolders(path):
+                return {"train": path, **valid}
+    return named
+
+
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
@@ -54,7 +68,10 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _classes(folder: Path) -> dict[str, list[Path]]:
-    return {path.name: files for path in _subfolders(folder) if (files := sorted(_image_files(path)))}
+    subfolders = _subfolders(folder)
+    if [path.name for path in subfolders] == [folder.name]:  # an archive, unpacked into a folder of its own name
+        return _classes(subfolders[0])
+    return {path.name: files for path in subfolders if (files := sorted(_image_files(path)))}
 
 
 def _image_files(folder: Path) -> Iterator[Path]:

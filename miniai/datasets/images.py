@@ -62,7 +62,7 @@ def opened(path: Path) -> Iterator[Image]:
         # Given a path, PIL maps the file into memory, which garbles a rotated TIFF.
         with path.open("rb") as file, Image.open(file) as image:
             yield image
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError, PermissionError):  # they name it, and it may be whole
         raise
     except Image.UnidentifiedImageError:
         raise ValueError(f"Cannot read the image {path}: it is in no known format. Replace or remove it.") from None

@@ -15,8 +15,8 @@ from miniai.datasets.collate import UnevenError
 from miniai.datasets.columns import class_names, pick_splits
 from miniai.datasets.order import check_batch_size
 from miniai.datasets.resident import ResidentLoader, TensorRows, tensor_rows
-from miniai.datasets.stream import IterableLoader, StreamLoader, as_it_is
-from miniai.datasets.tables import PROBE_ROWS, Layout, TableBatches
+from miniai.datasets.stream import IterableLoader, StreamLoader
+from miniai.datasets.tables import PROBE_ROWS, Layout, Selection, TableBatches
 from miniai.tensors import listify
 
 MEMORY_BUDGET = 4 * 2**30
@@ -98,7 +98,7 @@ class DataLoaders:
             rows = None if cache is False else _prepare(source, cache, size, max_bytes)
             if rows is not None:
                 return ResidentLoader(rows, size, training, device, loader_kw)
-            return StreamLoader(source, size, training, device, loader_kw | {"collate_fn": as_it_is})
+            return StreamLoader(source, size, training, device, loader_kw | {"collate_fn": Selection.as_batch})
 
         valid_dl = None if valid is None else loader(valid, 2 * batch_size, False)
         return cls(loader(train, batch_size, True), valid_dl, class_names(layout.features, layout.columns))

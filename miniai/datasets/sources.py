@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from datasets import DatasetDict
 
 MAX_IMAGE_BYTES = 16 * 2**30
+MAX_KEPT_SIDE = 512  # one camera's photos have one size, but far too large a one to train on
 MAX_AUTO_SIDE = 224
 VALID_SHARE = 0.2
 _EXIF_ORIENTATION = 0x0112
@@ -38,17 +39,28 @@ class _Images:
     pixels: np.ndarray | None = None  # all of them, where they are at hand
 
 
-def load_images(source: str | Path, size: Size = None, channels: int | None = None, **fashion_kw: Any) -> DatasetDict:
+def load_images(source: str | Path, size: Size = None, channels: int | None = None) -> DatasetDict:
     """Labelled images as the tables `train` and `test`, with the columns `image` and `label`.
 
-    `source` is "fashion-mnist" (which takes `timeout=`), "sample", an MNIST-format folder, a folder of images by
-    class, or a `datasets` name or folder. Where it has no validation split, a fixed fifth of each class is held out.
+    `source` is "fashion-mnist", "sample", an MNIST-format folder, a folder of images by class, or a `datasets` name
+    or folder. Where it has no validation split, a fixed fifth of each class is held out.
 
     Every image is scaled and cropped to `size`, a side or (height, width), and gets `channels`, 1 or 3. By default
-    images of one size keep it, mixed ones get their median size within 224 pixels, and any colour makes all colour.
+    images of one size up to 512 pixels keep it, others get their median size within 224 pixels, and any colour makes
+    all colour.
+    """
+    return split_tables(*image_arrays(source, size, channels))
+
+
+def image_arrays(
+    source: str | Path, size: Size = None, channels: int | None = None
+) -> tuple[Split, Split, Sequence[str]]:
+    """`load_images` as training and test `(images, labels)`, and the class names. Images are uint8 (N, H, W, C).
+
+    Only a source that is a `datasets` table needs the slow import of `datasets`.
     """
     shape = checked_shape(size, channels)
-    splits, class_names = _open(source, fashion_kw)
+    splits, class_names = _open(source)
     if shape is None or channels is None:
         heights, widths, depths = zip(*(form for split in splits for form in split.forms()))
         shape, channels = shape or _usual_shape(heights, widths), channels or max(depths)
@@ -60,12 +72,12 @@ def load_images(source: str | Path, size: Size = None, channels: int | None = No
         )
     arrays = [(_read_all(split, shape, channels), split.labels) for split in splits]
     train, test = arrays if len(arrays) == 2 else _hold_out(*arrays[0], source)
-    return split_tables(train, test, class_names)
+    return train, test, class_names
 
 
-def _open(source: str | Path, fashion_kw: dict[str, Any]) -> tuple[list[_Images], Sequence[str]]:
+def _open(source: str | Path) -> tuple[list[_Images], Sequence[str]]:
     if source in ("fashion-mnist", "sample"):
-        arrays = fashion_mnist_arrays(sample=source == "sample", **fashion_kw)
+        arrays = fashion_mnist_arrays(sample=source == "sample")
         return [_from_arrays(*split) for split in arrays], FASHION_CLASSES
     path = Path(source).expanduser()
     if files := find_idx_files(path):
@@ -174,7 +186,7 @@ def _from_column(column: Any, labels: np.ndarray) -> _Images:
 
 def _usual_shape(heights: Sequence[int], widths: Sequence[int]) -> Shape:
     height, width = statistics.median_low(heights), statistics.median_low(widths)
-    if len(set(zip(heights, widths))) == 1:
+    if len(set(zip(heights, widths))) == 1 and max(height, width) <= MAX_KEPT_SIDE:
         return height, width
     scale = min(1, MAX_AUTO_SIDE / max(height, width))
     return max(1, round(height * scale)), max(1, round(width * scale))

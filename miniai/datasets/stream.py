@@ -14,7 +14,7 @@ from miniai.tensors import to_device
 SHUFFLE_BUFFER = 10_000
 
 
-def as_it_is(batch: Any) -> Any:
+def _as_it_is(batch: Any) -> Any:
     """The `collate_fn` of a data set that makes whole batches itself."""
     return batch
 
@@ -80,4 +80,4 @@ class IterableLoader:
             rows = rows.shuffle(seed=draw_seed(self.generator), buffer_size=SHUFFLE_BUFFER)
         drop_last = self.training and self.options.get("drop_last", False)
         batches = _Batches(rows, self.batch_size, self.training, drop_last, options.pop("collate_fn"))
-        return _moved(iter(DataLoader(batches, batch_size=None, collate_fn=as_it_is, **options)), self.device)
+        return _moved(iter(DataLoader(batches, batch_size=None, collate_fn=_as_it_is, **options)), self.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,10 @@ PROBE_ROWS = 64
 
 def _is_pil(value: Any) -> bool:
     return hasattr(value, "getbands")
+
+
+def _as_rows(columns: Mapping[str, Any], names: Sequence[str]) -> list[dict[str, Any]]:
+    return [dict(zip(names, row)) for row in zip(*(columns[name] for name in names))]
 
 
 @dataclass
@@ -89,8 +94,7 @@ class Layout:
     def batch(self, columns: Mapping[str, Any]) -> Any:
         """The finished batch, from columns of Python values."""
         if self.collate_fn is not None:
-            names = self.pick(list(columns))
-            return self.collate_fn([dict(zip(names, row)) for row in zip(*(columns[name] for name in names))])
+            return self.collate_fn(_as_rows(columns, self.pick(list(columns))))
         stacked = self.stack(columns)
         return tuple(stacked.values()) if self.as_tuple else stacked
 
@@ -178,11 +182,37 @@ def _exact_pixels(column: Any, feature: Any, name: str) -> np.ndarray:
     return plain if plain is not None else _fill(map(pixels, _decoded(column, feature)), len(column), name).numpy()
 
 
+@dataclass
+class Selection(Sequence):
+    """Rows of a table, not yet read. Our loaders take them `as_batch`; any other `collate_fn` sees a list of dicts."""
+
+    source: TableBatches
+    indices: list[int]
+
+    def as_batch(self) -> Any:
+        """The finished batch, made with no step for each row."""
+        source = self.source
+        if source.is_plain and (rows := source.layout.rows(source.arrow(self.indices))) is not None:
+            return rows.gather(torch.arange(len(rows)))
+        return source.layout.batch(source.read(self.indices))
+
+    @cached_property
+    def _rows(self) -> list[dict[str, Any]]:
+        columns = self.source.read(self.indices)
+        return _as_rows(columns, list(columns))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._rows[index]
+
+
 class TableBatches:
     """A map-style data set over a table, which reads, transforms and joins a whole batch at a time."""
 
     def __init__(self, table: Any, layout: Layout) -> None:
-        self.format = table.format
+        self.format, self.features = table.format, table.features
         self.layout = replace(layout, channels={}) if self.format["type"] else layout  # a transform may change modes
         self.transform = self.format["format_kwargs"].get("transform")
         self.table = table.with_format("arrow") if self.transform or self.is_plain else table
@@ -197,14 +227,12 @@ class TableBatches:
     def __len__(self) -> int:
         return len(self.table)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {name: values[0] for name, values in self.read([range(len(self))[index]]).items()}
+    def __getitem__(self, index: int | slice) -> Mapping[str, Any]:
+        chosen = range(len(self))[index]
+        return self.read(list(chosen)) if isinstance(chosen, range) else Selection(self, [chosen])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> Any:
-        indices = indices.tolist() if isinstance(indices, Tensor) else list(indices)
-        if self.is_plain and (rows := self.layout.rows(self.arrow(indices))) is not None:
-            return rows.gather(torch.arange(len(rows)))
-        return self.layout.batch(self.read(indices))
+    def __getitems__(self, indices: Sequence[int]) -> Selection:
+        return Selection(self, indices.tolist() if isinstance(indices, Tensor) else list(indices))
 
     def arrow(self, rows: Any) -> Any:
         """The `rows` as an Arrow table, without the columns that the table's format hides."""
@@ -216,7 +244,7 @@ class TableBatches:
         if not self.transform and not self.is_plain:
             return self.table[indices]
         rest = self.arrow(indices) if self.others is None else self.others.take(np.asarray(indices))
-        values = self.table.features.decode_batch(rest.to_pydict())
+        values = self.features.decode_batch(rest.to_pydict())
         values |= {name: as_pil_images(pixels[indices]) for name, pixels in self.pixels.items()}
         if not self.transform:
             return values
@@ -234,7 +262,7 @@ class TableBatches:
         images = self._image_columns(head.column_names)
         size = head.drop_columns(images).nbytes
         for name in images:
-            decoded = filter(None, _decoded(head.column(name), self.table.features[name]))
+            decoded = filter(None, _decoded(head.column(name), self.features[name]))
             size += sum(image.width * image.height * count_channels(image) for image in decoded)
         return size * len(self) // len(head)
 
@@ -242,11 +270,11 @@ class TableBatches:
         """Keep the images decoded, if they have one size and mode, so that only the transform runs on each batch."""
         table = self.arrow(slice(None))
         names = self._image_columns(table.column_names)
-        self.pixels = {name: _exact_pixels(table.column(name), self.table.features[name], name) for name in names}
+        self.pixels = {name: _exact_pixels(table.column(name), self.features[name], name) for name in names}
         self.others = table.drop_columns(names).combine_chunks()
 
     def _image_columns(self, names: list[str]) -> list[str]:
-        return [name for name in columns_of("Image", self.table.features, names) if self.table.features[name].decode]
+        return [name for name in columns_of("Image", self.features, names) if self.features[name].decode]
 
     # Spawned workers get a pickled copy. dill, which `datasets` uses too, also takes lambdas and notebook functions.
 

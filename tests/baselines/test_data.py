@@ -1,12 +1,13 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from miniai.baselines import data
 from miniai.baselines.config import DataConfig, load_config, shipped_configs
 from miniai.baselines.data import load_data
-from miniai.datasets import DataUnavailableError, fashion_mnist_arrays
+from miniai.datasets import DataUnavailableError, fashion_mnist_arrays, sources
 from tests.baselines.conftest import result, write_photos
 
 
@@ -44,9 +45,16 @@ def test_only_quick_falls_back_to_the_sample_and_it_says_so(miniai, monkeypatch)
             raise DataUnavailableError("not reachable")
         return fashion_mnist_arrays(sample=True)
 
-    monkeypatch.setattr(data, "fashion_mnist_arrays", offline)
+    monkeypatch.setattr(sources, "fashion_mnist_arrays", offline)
     assert [name for name in shipped_configs() if load_config(name).data.fall_back_to_sample] == ["quick"]
     assert "not reachable" in miniai("train lsuv", status=2).err
     assert "SAMPLE" in miniai("train quick --data.limit 8 --plots false --out run").out
     assert result("run")["sample"] and load_config("run/config.toml").data.source == "sample"
     assert "no folder" in miniai("train quick --data.source ./missing", status=2).err
+
+
+def test_a_run_on_a_folder_does_not_import_datasets():
+    write_photos("photos")
+    command = ["train", "tiny.toml", "--data.source", "photos"]
+    code = f"import sys; from miniai.baselines.cli import main; sys.exit(main({command}) or 'datasets' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)

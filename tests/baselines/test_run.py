@@ -14,7 +14,7 @@ import pytest
 import torch
 from PIL import Image
 
-from miniai.baselines import folder, run
+from miniai.baselines import folder, report, run
 from miniai.baselines.config import load_config, shipped_configs
 from miniai.baselines.models import speednet
 from miniai.datasets import fashion_mnist_arrays
@@ -226,3 +226,44 @@ def test_torchrun_makes_one_run(miniai):
     assert os.listdir("runs") == ["tiny-1"] and done.stdout.count("mean of 2 seeds") == 1
     assert result("runs/tiny-1")["hardware"]["processes"] == 2
     assert miniai("eval runs/tiny-1/seed-1").out.count(f"{result('runs/tiny-1/seed-1')['accuracy']:.2%}") >= 2
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ("--augment.shift 28", "augment.shift"),
+        ("--batch_size 1 --model resnet", "batch_size"),
+        ("--data.size 4", "data.size"),
+        ("--model os", "model"),
+        ("--seed 4294967295 --seeds 2", "seeds"),
+    ],
+)
+def test_settings_that_cannot_train_are_refused_before_a_folder_is_made(miniai, options, key):
+    assert f"`{key}`" in miniai(f"train tiny.toml {options} --out run", status=2).err
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("momentum", "ends"), [(0, (0, 0)), (0.6, (0.4, 0.8)), (0.9, (0.85, 0.95))])
+def test_one_cycle_swings_around_the_configs_momentum(miniai, monkeypatch, momentum, ends):
+    usual, seen = run.training_callbacks, []
+    watch = On(after_backward=lambda learn: seen.append(learn.opt.param_groups[0]["momentum"]))
+    monkeypatch.setattr(run, "training_callbacks", lambda config: [*usual(config), watch])
+    miniai(f"train tiny.toml --optimizer sgd --schedule one_cycle --epochs 5 --momentum {momentum}")
+    assert (min(seen), max(seen)) == pytest.approx(ends)
+
+
+def test_a_cut_graph_is_diagnosed_and_a_deep_model_gets_few_panels(miniai, monkeypatch):
+    Path("cut_net.py").write_text(
+        "from torch import nn\n"
+        "class Cut(nn.Module):\n"
+        "    def forward(self, x): return x.detach()\n"
+        "def net():\n"
+        "    norms = [nn.LayerNorm(32) for _ in range(10)]\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(784, 32), Cut(), *norms, nn.Linear(32, 10))\n"
+    )
+    drawn = []
+    monkeypatch.setattr(report, "histograms", lambda layers, size: drawn.extend(layer.name for layer in layers))
+    miniai("train tiny.toml --model cut_net.net --optimizer adamw --lr 0.003 --plots true --out run")
+    del sys.modules["cut_net"]
+    assert "no gradient" in [finding["kind"] for finding in result("run")["diagnosis"]]
+    assert len(set(drawn)) == report.MAX_PANELS and (drawn[0], drawn[-1]) == ("0 (Flatten)", "Sequential")

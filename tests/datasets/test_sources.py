@@ -156,3 +156,29 @@ def test_a_name_with_text_labels_and_an_unlabelled_test_split(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", {"owner/pets": dd}.get)
     names, train, test = summary(load_images("owner/pets"))
     assert (names, sorted(train), test) == (["cat", "dog"], [0, 1], [1])
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test"), ("Train2017", "val2017")],
+)
+def test_splits_that_are_named_alike_are_not_taken_for_classes(tmp_path, train, test):
+    fill(tmp_path, f"{train}/cat/1.png", f"{train}/dog/1.png", f"{test}/dog/1.png", "seg_pred/1.png")
+    assert summary(load_images(tmp_path)) == (["cat", "dog"], [0, 1], [1])
+
+
+def test_classes_that_are_named_like_splits_stay_classes(tmp_path):
+    fill(tmp_path, *(f"{name}/{i}.png" for name in ("car", "test_dummy", "train_dummy") for i in (1, 2)))
+    assert summary(load_images(tmp_path))[0] == ["car", "test_dummy", "train_dummy"]
+
+
+@pytest.mark.parametrize(("size", "expected"), [((512, 256), (512, 256)), ((1000, 500), (224, 112))])
+def test_photos_of_one_size_keep_it_only_if_it_is_small(tmp_path, size, expected):
+    for name in "a/1.png", "a/2.png", "b/1.png":
+        save(tmp_path / name, Image.new("L", size))
+    assert load_images(tmp_path)["train"][0]["image"].size == expected
+
+
+def test_a_folder_given_as_an_image_is_not_called_damaged(tmp_path):
+    with pytest.raises(IsADirectoryError):
+        load_image(tmp_path)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 from torchvision.transforms.functional import to_tensor
 
-from miniai.datasets import DataLoaders, collate_padded, inplace
+from miniai.datasets import DataLoaders, collate_dict, collate_padded, fashion_mnist, inplace
 from miniai.datasets.resident import ResidentLoader
 from miniai.datasets.stream import StreamLoader
 from miniai.learner import MomentumLearner
@@ -264,3 +264,12 @@ def test_a_transform_may_change_the_mode(shape, mode):
 def test_a_plain_validation_split_beside_another_kind(change):
     dd = tables()
     assert_same(first({"train": change(dd["train"]), "test": dd["test"]}), first(dd))
+
+
+def test_a_loaders_dataset_serves_other_loaders_as_the_table_does():
+    dd = fashion_mnist(sample=True).with_transform(to_tensors)
+    own, theirs = DataLoaders.from_dd(dd, 8).valid.dataset, dd["test"]
+    assert own.features == theirs.features
+    assert own[2:5]["label"] == theirs[2:5]["label"]
+    for kw in {}, {"collate_fn": collate_dict(own)}:
+        torch.testing.assert_close(next(iter(DataLoader(own, 2, **kw))), next(iter(DataLoader(theirs, 2, **kw))))
