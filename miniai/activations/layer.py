@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from miniai.activations.hooks import Record
-from miniai.activations.measure import distribution, real, variation
+from miniai.activations.measure import distribution, variation
 
 _FEATURES_LAST = (nn.Linear, nn.RNNBase, nn.Embedding, nn.LayerNorm, nn.MultiheadAttention)
 _STILL = 1e-5  # of the liveliest unit's variation: GELU and its kin never give exactly zero
@@ -52,18 +53,17 @@ def traits_of(model: nn.Module, modules: list[nn.Module]) -> Iterator[Traits]:
         yield Traits(channels_first, _flat_beyond(module), any(True for _ in module.children()), scalable)
 
 
-def measure(output: Tensor, traits: Traits, exact: bool) -> tuple[Tensor, Tensor]:
-    """A row of statistics, with the columns of `measure.py`, and which units vary."""
-    x = real(output)
-    row, some = distribution(x, exact)
-    change = variation(x, traits.channels_first)
-    still = change <= change.max() * _STILL
+def measure(xs: Tensor, traits: Traits, exact: bool) -> tuple[Tensor, Tensor]:
+    """For each of a stack of outputs, a row with the columns of `measure.py`, and which units vary."""
+    rows, some = distribution(xs, exact)
+    change = variation(xs, traits.channels_first)
+    still = change <= change.amax(1, keepdim=True) * _STILL
     if traits.flat_beyond is None:
-        saturated = row.new_zeros(())
+        saturated = rows.new_zeros(len(xs))
     else:
         centre, distance = traits.flat_beyond
-        saturated = ((some - centre).abs_() > distance).float().mean()
-    return torch.cat([row, torch.stack([change.mean(), still.float().mean(), saturated])]), ~still
+        saturated = ((some - centre).abs_() > distance).float().mean(1)
+    return torch.cat([rows, torch.stack([change.mean(1), still.float().mean(1), saturated], 1)], 1), ~still
 
 
 class Layer(Record):
@@ -72,14 +72,36 @@ class Layer(Record):
     def __init__(self, name: str, scalable: bool) -> None:
         super().__init__(name)
         self.scalable = scalable
-        self.last_varied = torch.zeros(0)  # for each unit, the number of rows up to the last one in which it varied
+        self._last_varied = torch.zeros(0)
 
-    def add(self, row: Tensor, varies: Tensor, step: int) -> None:
-        """Keep the result of `measure`."""
-        self.series.append(row, step)
-        if self.last_varied.shape != varies.shape:
-            self.last_varied = torch.full_like(varies, len(self.series) - 1, dtype=torch.int64)
-        self.last_varied = self.last_varied.to(varies.device).masked_fill(varies, len(self.series))
+    @property
+    def last_varied(self) -> Tensor:
+        """For each unit, the number of rows up to the last one in which it varied."""
+        self.series.settle()
+        return self._last_varied
+
+    def add(self, step: int, rows: Tensor, varies: Tensor) -> None:
+        """Keep the result of `measure` on one output."""
+        self.series.settle()
+        self._note(varies)
+        self.series.append(rows[0], step)
+
+    def defer(self, step: int, x: Tensor, measure: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
+        """Keep the copy of a small output, to be measured with later ones."""
+        self.series.defer(x, step, partial(self._rows_of, measure))
+
+    def _rows_of(self, measure: Callable[[Tensor], tuple[Tensor, Tensor]], xs: Tensor) -> Tensor:
+        rows, varies = measure(xs)
+        self._note(varies)
+        return rows
+
+    def _note(self, varies: Tensor) -> None:
+        """Take in which units vary, for the rows that the series is about to get."""
+        done, device = self.series.n_measured, varies.device
+        if self._last_varied.shape != varies.shape[1:]:
+            self._last_varied = torch.full(varies.shape[1:], done, device=device)
+        numbers = torch.arange(done + 1, done + 1 + len(varies), device=device)
+        self._last_varied = torch.where(varies, numbers[:, None], self._last_varied.to(device)).amax(0)
 
     def state_dict(self) -> dict[str, Any]:
         """All that is kept."""
@@ -94,6 +116,6 @@ class Layer(Record):
     def from_state(cls, state: dict[str, Any]) -> Layer:
         """The layer that gave `state`."""
         layer = cls(state["name"], state["scalable"])
-        layer.last_varied = state["varied"]
+        layer._last_varied = state["varied"]
         layer.load_series(state)
         return layer

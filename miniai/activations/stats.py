@@ -6,6 +6,7 @@ import copy
 import weakref
 from array import array
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,12 +22,12 @@ from miniai.activations.grads import GradStats
 from miniai.activations.history import History, Trace, Updates, columns
 from miniai.activations.hooks import Hook, Record
 from miniai.activations.layer import Layer, measure, traits_of
-from miniai.activations.measure import MEAN, STATS, STD, distribution, first_tensor, flat, real, sample
-from miniai.activations.series import Series
+from miniai.activations.measure import MEAN, STATS, STD, distribution, first_tensor, mean_and_spread, mean_of, real
+from miniai.activations.series import Series, set_aside, worth_deferring
 from miniai.callback import Run
 from miniai.replay import graph_safe, hand_over
 from miniai.state import is_trained
-from miniai.tensors import split_batch, tensors_in, widen
+from miniai.tensors import split_batch, tensors_in
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -52,7 +53,7 @@ def append_stats(hook: Any, mod: nn.Module, inp: Any, outp: Any, exact: bool = F
     Above 32,768 values it is estimated from a sample, unless `exact`. Of several outputs, the first tensor counts.
     """
     if (output := first_tensor(outp)) is not None:
-        hand_over(partial(_keep_row, hook), distribution(real(output), exact)[0])
+        hand_over(partial(_keep_row, hook), distribution(real(output)[None], exact)[0][0])
 
 
 def get_hist(h: Any) -> Tensor:
@@ -98,13 +99,16 @@ class ActivationStats(HooksCallback):
 
     def cleanup_fit(self, learn: Learner) -> None:
         super().cleanup_fit(learn)
+        for layer in self.hooks:
+            layer.series.settle()  # frees the copies
         self._grads = copy.copy(self._grads)  # the record of this fit, also if the GradStats goes on to another
 
     def before_batch(self, learn: Learner) -> None:
         if learn.training:
             self._step += 1
-            groups = getattr(learn.opt, "param_groups", ())
-            self._rates.append(max((group.get("lr") or 0.0 for group in groups), default=0.0))
+            # An optimizer written by hand has no groups, and mostly keeps its rate as `lr`.
+            groups = getattr(learn.opt, "param_groups", None) or [{"lr": getattr(learn.opt, "lr", None)}]
+            self._rates.append(max(group.get("lr") or 0.0 for group in groups))
 
     @graph_safe
     def around_forward(self, learn: Learner, run: Run) -> None:
@@ -119,44 +123,47 @@ class ActivationStats(HooksCallback):
         finally:  # so that other passes through the model, such as checkpointing's, are not taken for layers
             self._calls = self._latest = None
         if isinstance(learn.loss, Tensor):
-            hand_over(self._keep_loss, real(learn.loss).mean().reshape(1))
+            self._record(self._losses, real(learn.loss), mean_of)
 
     def _measure_input(self, learn: Learner) -> None:
         inputs = tensors_in(split_batch(learn.batch, learn.n_inp)[0])
         if (x := first_tensor([t for t in inputs if t.is_floating_point()])) is not None:
-            values = flat(x.detach())
-            # The mean is over all values, so that it shows a single NaN.
-            mean = widen(values).mean()
-            hand_over(self._keep_input, torch.stack([mean, sample(values).std(correction=0)]))
+            self._record(self._inputs, x.detach(), mean_and_spread)
+
+    def _record(self, series: Series, x: Tensor, rows_of: Callable[[Tensor], Tensor]) -> None:
+        if worth_deferring(x):
+            hand_over(lambda x: series.defer(x, self._step, rows_of), set_aside(x))
+        else:
+            hand_over(lambda rows: series.append(rows[0], self._step), rows_of(x[None]))
 
     @graph_safe
     def _on_output(self, hook: Hook, module: nn.Module, inputs: Any, output: Any) -> None:
         if self._calls is None or (x := first_tensor(output)) is None or self._calls[hook] == MAX_CALLS:
             return
         self._calls[hook] += 1
-        traits = self._traits[hook]
+        call, traits = self._calls[hook], self._traits[hook]
+        measured = partial(measure, traits=traits, exact=self.exact)
         # A container mostly returns the very tensor that its last child did.
         version = None if x.is_inference() else x._version
         if not (traits.wraps and self._latest and self._latest[0]() is x and self._latest[1] == version):
-            self._latest = weakref.ref(x), version, measure(x, traits, self.exact)
-        hand_over(partial(self._keep_layer, hook, self._calls[hook]), *self._latest[2])
+            kept = (set_aside(real(x)),) if worth_deferring(x) else measured(real(x)[None])
+            self._latest = weakref.ref(x), version, measured, kept
+        measured, kept = self._latest[2:]
+        if worth_deferring(x):
+            hand_over(lambda x: self._layer(hook, call).defer(self._step, x, measured), *kept)
+        else:
+            hand_over(lambda *result: self._layer(hook, call).add(self._step, *result), *kept)
 
     def _on_every_nth_output(self, *args: Any) -> None:
         """Not `graph_safe`: a replay would repeat one batch's choice of whether to record."""
         self._on_output(*args)
 
-    def _keep_layer(self, hook: Hook, call: int, row: Tensor, varies: Tensor) -> None:
+    def _layer(self, hook: Hook, call: int) -> Layer:
         key = self._places[hook], call
         if key not in self._layers:
             self._layers[key] = Layer(hook.name if call == 1 else f"{hook.name} #{call}", self._traits[hook].scalable)
             self.hooks.append(self._layers[key])
-        self._layers[key].add(row, varies, self._step)
-
-    def _keep_input(self, row: Tensor) -> None:
-        self._inputs.append(row, self._step)
-
-    def _keep_loss(self, row: Tensor) -> None:
-        self._losses.append(row, self._step)
+        return self._layers[key]
 
     def _recorded(self) -> list[Layer]:
         if not self.hooks:

@@ -8,10 +8,14 @@ from miniai.activations.findings import Finding
 from miniai.activations.history import MIN_STEPS, History, Trace, first
 from miniai.activations.start_rules import FAINT, starting_signal
 
+ABSURD_RATE = 1e6  # one step may overflow everything at once, and leave no growth to see
+
 
 def _new_rate(run: History, step: int, factor: float) -> str:
     """The remedy of multiplying by `factor` the highest rate used up to `step`."""
     rate = run.rates[: step + 1].max(initial=0)
+    if factor < 1 and rate >= ABSURD_RATE:
+        return f"Start again from a new model, at a rate that `learn.lr_find()` suggests, far below {rate:.2g}."
     change = f"{factor:.0f} times higher" if factor > 1 else f"{1 / factor:.0f} times lower"
     remedy = f"Start again from a new model, at a rate {change}" + (f": `lr={rate * factor:.2g}`." if rate else ".")
     if run.rates.min() != run.rates.max():
@@ -74,7 +78,10 @@ def rate_too_high(run: History) -> Finding | None:
         step = int(run.loss_steps[len(losses)])
         layer, size = _grown_most(run.layers, step, floor=run.unit)
         if size < 1000 * max(layer.size[0], run.unit):
-            return None
+            if (rate := run.rates[:step].max(initial=0)) < ABSURD_RATE:
+                return None
+            evidence = f"The loss was {losses[-1]:.3g}, and overflowed at once under a rate of {rate:.3g}."
+            return Finding("rate too high", "loss", step, evidence, _lower_rate(run, step))
         seen = "The loss overflowed"
     else:
         return None

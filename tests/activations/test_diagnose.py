@@ -168,3 +168,20 @@ def test_a_later_fit_of_the_same_gradstats_does_not_change_the_diagnosis():
     Learner(mlp(), dls, F.cross_entropy, 1e-6, [stats, grads]).fit()
     Learner(mlp(), dls, F.cross_entropy, 0.1, grads).fit()
     assert [finding.kind for finding in stats.diagnose()] == ["updates too small"]
+
+
+@pytest.mark.parametrize("lr", [1e6, 1e12, 1e20, 1e30, 1e38])
+def test_a_rate_that_overflows_everything_at_once_is_blamed(lr):
+    findings = diagnosis(mlp(), lr=lr)
+    assert findings[0].kind == "rate too high" and "lr_find" in findings[0].remedy
+    assert "code" not in repr(findings)
+
+
+def test_the_rate_of_an_optimizer_without_groups_is_known():
+    class Own:
+        def __init__(self, params, lr):
+            inner = torch.optim.SGD(params, lr)
+            self.lr, self.step, self.zero_grad = lr, inner.step, inner.zero_grad
+
+    finding = diagnosis(mlp(), lr=1e30, opt=Own)[0]
+    assert finding.kind == "rate too high" and "1e+30" in finding.evidence

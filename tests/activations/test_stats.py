@@ -1,5 +1,6 @@
 import gc
 import io
+import math
 import weakref
 from functools import partial
 
@@ -12,7 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from miniai.activations import ActivationStats, GradStats, Hook, HooksCB, append_stats, get_hist, get_min
-from miniai.activations.measure import DEAD, SIGNAL, flat
+from miniai.activations.layer import Traits, measure
+from miniai.activations.measure import DEAD, SIGNAL, flat, mean_and_spread
+from miniai.activations.series import MAX_WAITING
 from miniai.learner import Learner
 from miniai.replay import is_graph_safe, recording
 from tests.helpers import On, assert_same_weights, blob_loaders, blobs, in_batches, loaders, mlp, needs_cuda
@@ -73,7 +76,7 @@ def test_the_sample_favours_no_example_channel_or_position_and_draws_nothing(dim
     x = ramp.expand(shape).contiguous(memory_format=layout)
     state = torch.get_rng_state()
     assert np.abs(stats_of(x)[2].numpy() - numpy_histogram(x)).max() < 0.002 * x.numel()
-    assert torch.equal(state, torch.get_rng_state()) and flat(x).data_ptr() == x.data_ptr()
+    assert torch.equal(state, torch.get_rng_state()) and flat(x[None]).data_ptr() == x.data_ptr()
 
 
 def test_the_sampled_histogram_is_within_the_stated_error():
@@ -274,3 +277,35 @@ def test_gradient_statistics_of_every_nth_step_are_rows_of_the_full_record():
     assert torch.equal(some.update_ratios, full.update_ratios[some.steps])
     with pytest.raises(ValueError, match=r"GradStats\(every=0\)"):
         GradStats(every=0)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("shape", [(), (7,), (1, 9), (5, 1), (4, 10), (33, 37), (64, 100), (6, 3, 5, 7), (9, 50, 3)])
+def test_an_output_gets_the_same_bits_in_any_stack(shape, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        xs = torch.randn(min(MAX_WAITING // math.prod(shape), 70), *shape) * 3 + 1
+        for channels_first in (True, False):
+            traits = Traits(channels_first, (0.0, 0.97), False, True)
+            for f in (partial(lambda t, xs: torch.cat(measure(xs, t, False), 1), traits), mean_and_spread):
+                for size in (1, 2, 5):
+                    parts = torch.cat([f(part.clone()) for part in xs.split(size)])
+                    torch.testing.assert_close(parts, f(xs), rtol=0, atol=0, equal_nan=True)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_the_record_does_not_depend_on_when_it_is_read_or_on_deferring(monkeypatch):
+    def record(read):
+        torch.manual_seed(0)
+        model, stats = nn.Sequential(nn.Linear(6, 9), nn.ReLU(inplace=True), nn.Linear(9, 3)), ActivationStats()
+        batches = [(torch.randn(n, 6), torch.randint(3, (n,))) for n in [2] * 280 + [3, 1000, 2, 2]]
+        reader = On(after_batch=lambda learn: read and learn.iter % 7 == 3 and stats.state_dict())
+        fit(model, stats, reader, dls=loaders(batches))
+        state = stats.state_dict()
+        return [state["losses"], state["inputs"], [(layer.series.table(), layer.last_varied) for layer in stats]]
+
+    unread, read = record(False), record(True)
+    monkeypatch.setattr("miniai.activations.stats.worth_deferring", lambda x: False)
+    torch.testing.assert_close([read, record(False)], [unread, unread], rtol=0, atol=0)
