@@ -13,9 +13,8 @@ from torch import Tensor
 
 from miniai.augment.transforms import check_share, in_format_of
 from miniai.callback import Callback, Run
-from miniai.probes.batches import map_inputs
 from miniai.replay import graph_safe
-from miniai.tensors import leaves, map_tensors, split_batch, widen
+from miniai.tensors import leaves, map_inputs, map_tensors, split_batch, widen
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -29,15 +28,18 @@ def _per_sample(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
-def _unreduced(owner: str, loss_func: Any) -> Loss:
-    """The form of a loss that gives a value for each sample."""
+def _unreduced(owner: str, loss_func: Any, *args: Any) -> Tensor:
+    """The loss of each sample."""
     if hasattr(loss_func, "reduction"):
         twin = copy.copy(loss_func)
         twin.reduction = "none"
-        return twin
-    function = getattr(loss_func, "forward", loss_func)
-    if not inspect.isbuiltin(function) and "reduction" in inspect.signature(function).parameters:
-        return partial(loss_func, reduction="none")
+        return widen(twin(*args))
+    try:
+        return widen(loss_func(*args, reduction="none"))
+    except TypeError:  # only now, as reading a signature takes longer than a small loss
+        function = getattr(loss_func, "forward", loss_func)
+        if not inspect.isbuiltin(function) and "reduction" in inspect.signature(function).parameters:
+            raise
     raise TypeError(
         f"{owner} weights the loss of each sample, but {getattr(loss_func, '__name__', type(loss_func).__name__)} has "
         "no `reduction` to set to 'none'. Give it that argument or attribute, or use a loss such as "
@@ -79,8 +81,9 @@ class _MixingCB(Callback):
         if x is None or not targets:
             raise ValueError(f"{self._name} needs batches of input tensors and targets, such as (images, labels).")
         n, device = len(x), x.device
-        alpha = torch.full((n,), float(self.alpha), device=device)
-        shares = torch.distributions.Beta(alpha, alpha, validate_args=False).sample()  # validating would wait
+        alphas = torch.full((n, 2), float(self.alpha), device=device)
+        # This is Beta(alpha, alpha) in fewer operations. Validating would wait for the device.
+        shares = torch.distributions.Dirichlet(alphas, validate_args=False).sample()[:, 0]
         blend, shares = self._plan(x, torch.where(torch.rand(n, device=device) < self.p, shares, 1.0))
         partners = torch.randperm(n, device=device)
 
@@ -119,8 +122,7 @@ class _MixingCB(Callback):
     def _loss(self, loss_func: Loss, preds: Any, *targets: Any) -> Tensor:
         self._loss_taken = True
         theirs = map_tensors(lambda t: t[self._fitting(self.partners, t, "a target")], targets)
-        unreduced = _unreduced(self._name, loss_func)
-        own, other = widen(unreduced(preds, *targets)), widen(unreduced(preds, *theirs))
+        own, other = (_unreduced(self._name, loss_func, preds, *labels) for labels in (targets, theirs))
         self._check_losses(own)
         mixed = torch.lerp(other, own, _per_sample(self.shares, own).to(own.dtype))
         with torch.no_grad():

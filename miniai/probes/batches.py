@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,6 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from miniai.callback import Callback, CancelFitException, Run, as_callbacks
 from miniai.state import probing
-from miniai.tensors import leaves, map_leaves, split_batch
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -40,14 +38,6 @@ def on_first_batch(
     if not first.seen:
         raise RuntimeError("No batch reached the model, so there is nothing to look at. A callback cancelled them all.")
     return first.seen[0]
-
-
-def map_inputs(f: Callable[[Tensor], Tensor], batch: Any, n_inp: int) -> Any:
-    """Rebuild a batch with `f` applied to its input tensors. By position, as a target may be the input itself."""
-    items, counter = list(leaves(batch)), itertools.count()
-    positions = map_leaves(lambda _: next(counter), batch)
-    inputs = {i for i in leaves(split_batch(positions, n_inp)[0]) if isinstance(items[i], Tensor)}
-    return map_leaves(lambda i: f(items[i]) if i in inputs else items[i], positions)
 
 
 def join(batches: Sequence[Any]) -> Any:

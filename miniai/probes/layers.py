@@ -14,10 +14,10 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.utils.rnn import PackedSequence
 
 from miniai.callback import CancelFitException
-from miniai.callbacks.meters import own_copy
 from miniai.probes.batches import on_first_batch
 from miniai.probes.results import announce
 from miniai.state import keeping_rng, preserved
+from miniai.tensors import own_copy
 
 if TYPE_CHECKING:
     from miniai.learner import Learner

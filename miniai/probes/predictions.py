@@ -9,10 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from miniai.callback import Callback, Run, as_callbacks
-from miniai.callbacks.meters import own_copy
-from miniai.probes.batches import join, map_inputs
+from miniai.probes.batches import join
 from miniai.state import preserved, probing
-from miniai.tensors import leaves, listify, main_output, map_leaves, split_batch, tensors_in, to_cpu, widen
+from miniai.tensors import (
+    leaves,
+    listify,
+    main_output,
+    map_inputs,
+    map_leaves,
+    own_copy,
+    split_batch,
+    tensors_in,
+    to_cpu,
+    widen,
+)
 
 if TYPE_CHECKING:
     from miniai.learner import Learner

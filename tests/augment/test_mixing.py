@@ -219,3 +219,14 @@ def test_errors():
         one_batch(CutMixCB(), (x, x.argmax(1)), model=nn.Conv2d(N, N, 1))
     with pytest.raises(ValueError, match="alpha=0"):
         MixUpCB(0)
+
+
+def test_a_loss_that_passes_its_keywords_on_can_be_mixed():
+    def trained(loss_func):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 3)
+        batches = [(torch.randn(8, 4), torch.randint(3, (8,)))] * 3
+        Learner(model, loaders(batches), loss_func, cbs=MixUpCB()).fit()
+        return model.weight
+
+    assert torch.equal(trained(lambda *args, **kw: F.cross_entropy(*args, **kw)), trained(F.cross_entropy))
