@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from miniai.baselines.config import DataConfig, InputError
-from miniai.datasets import DataLoaders, DataUnavailableError, image_arrays
+from miniai.datasets import DataLoaders, DataUnavailableError
 from miniai.datasets.resident import as_column
+from miniai.datasets.sources import image_arrays
 from miniai.plot import CHANNELS
 
 FASHION, SAMPLE = "fashion-mnist", "sample"

@@ -5,7 +5,7 @@ from miniai.datasets.fashion import FASHION_CLASSES, DataUnavailableError, fashi
 from miniai.datasets.idx import idx_arrays, read_idx
 from miniai.datasets.images import load_image
 from miniai.datasets.loaders import DataLoaders, get_dls
-from miniai.datasets.sources import image_arrays, load_images
+from miniai.datasets.sources import load_images
 from miniai.plot import get_grid, show_image, show_images, subplots
 
 __all__ = [
@@ -19,7 +19,6 @@ __all__ = [
     "get_dls",
     "get_grid",
     "idx_arrays",
-    "image_arrays",
     "inplace",
     "load_image",
     "load_images",
