@@ -57,6 +57,7 @@ CASES = {
     "ema": lambda path: [EMACB()],
     "mixup": lambda path: [MixUpCB()],
     "cutmix": lambda path: [CutMixCB()],
+    "hard examples": lambda path: [HardExamplesCB()],
     "predictions": lambda path: [CapturePreds()],
     "bf16": lambda path: [MixedPrecision()],
     "fp16": lambda path: [fp16()],

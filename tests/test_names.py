@@ -34,7 +34,8 @@ FROZEN = {
     "resnet": """
         ResBlock act_gr""",
     "augment": """
-        CapturePreds CutMixCB MixUpCB RandCopy RandCrop RandErase RandFlip capture_preds rand_copy rand_erase
+        CapturePreds CutMixCB HardExamplesCB MixUpCB
+        RandCopy RandCrop RandErase RandFlip capture_preds rand_copy rand_erase
         show_image_batch summary""",
     "accel": """
         AccelerateCB CompileCB CudaGraphCB DistributedCB MixedPrecision graph_safe hand_over join_world""",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from miniai.accel.world import Ranks
+from miniai.datasets.order import in_order
 from miniai.datasets.resident import ResidentLoader
 from miniai.state import keeping_rng, rng_state, seed_generators, set_rng_state
 from miniai.tensors import count_samples, length_hint
@@ -69,9 +69,8 @@ class _OwnIndices:
 def _by_index(loader: Any, world: Ranks) -> Iterator[tuple[Any, list[int]]]:
     """Load only this process's batches."""
     device = loader.device if isinstance(loader, ResidentLoader) else None
-    own, indices = copy.copy(loader), _OwnIndices(loader.batch_sampler, world, device)
-    vars(own).update(batch_sampler=indices, _iterator=None)  # a DataLoader refuses plain assignment
-    for i, batch in enumerate(own):
+    indices = _OwnIndices(loader.batch_sampler, world, device)
+    for i, batch in enumerate(in_order(loader, indices)):
         yield batch, indices.sizes[i]
 
 

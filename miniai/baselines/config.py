@@ -66,6 +66,7 @@ class Config:
     weight_decay: float = _key(0.0, "the optimizer's weight decay")
     schedule: Literal["linear", "one_cycle", "constant"] = _key("linear", "linear warms up, then falls to zero")
     label_smoothing: float = _key(0.0, "the share of each label that is spread over all classes", 0, 1)
+    hard_examples: bool = _key(False, "from the second epoch on, replace easy images with repeats of hard ones")
     ema: float = _key(0.0, "end with a moving average of the weights, of this decay; 0 is off", 0, 0.999999)
     seed: int = _key(0, "the seed of the weights, the order and the augmentation", 0, MAX_SEED)
     seeds: int = _key(1, "train this many runs, from `seed` upwards, and report their mean and deviation", 1, 1000)

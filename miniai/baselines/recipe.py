@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from miniai.accel import CompileCB, CudaGraphCB, DistributedCB, MixedPrecision
-from miniai.augment import CutMixCB, MixUpCB, RandCrop, RandErase, RandFlip
+from miniai.augment import CutMixCB, HardExamplesCB, MixUpCB, RandCrop, RandErase, RandFlip
 from miniai.baselines.adapt import build_model, load_weights
 from miniai.baselines.config import AugmentConfig, Config, InputError
 from miniai.baselines.data import Description
@@ -67,6 +67,7 @@ def training_callbacks(config: Config) -> list[Callback]:
         (config.schedule == "one_cycle", partial(_one_cycle, config.momentum)),
         (config.augment.mix == "cutmix", CutMixCB),
         (config.augment.mix == "mixup", MixUpCB),
+        (config.hard_examples, HardExamplesCB),
         (config.ema, partial(EMACB, config.ema)),
         (config.compile, CompileCB),
         (config.cuda_graph, CudaGraphCB),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,13 @@ class IndexBatches:
         for i in range(count):
             takes_rest = i == count - 1 and not self.drop_last
             yield indices[i * size : None if takes_rest else (i + 1) * size]
+
+
+def in_order(loader: Any, batches: Iterable[Any]) -> Any:
+    """A copy of a loader that gives the rows in each of `batches`, in place of those of its `batch_sampler`."""
+    twin = copy.copy(loader)
+    vars(twin).update(batch_sampler=batches, _iterator=None)  # a DataLoader refuses plain assignment
+    return twin
 
 
 def batch_order(n: int, batch_size: int, training: bool, options: dict[str, Any], device: Any = None) -> Any:

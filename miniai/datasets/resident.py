@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +69,13 @@ class ResidentLoader:
 
     def __iter__(self) -> Iterator[Any]:
         draw_seed(self.generator)  # torch's DataLoader draws one for its workers: keep in step with it
-        return (self.dataset.gather(torch.as_tensor(rows, device=self.device)) for rows in self.batch_sampler)
+        return map(self.dataset.gather, self._indices())
+
+    def _indices(self) -> Iterable[Tensor]:
+        if not isinstance(self.batch_sampler, list):
+            return (torch.as_tensor(rows, device=self.device) for rows in self.batch_sampler)
+        batches = [torch.as_tensor(rows) for rows in self.batch_sampler]  # all known, so one copy to the device will do
+        return torch.cat(batches).to(self.device).split([len(rows) for rows in batches]) if batches else ()
 
 
 def as_column(values: Any) -> Tensor:

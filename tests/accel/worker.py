@@ -86,6 +86,7 @@ def like_one_process():
         "accumulation": fit(resident(), GradAccumCB(3), OneCycleCB(), kind=MomentumLearner, model=with_unused()),
         "frozen": fit(resident(), On(before_epoch=lambda learn: learn.model[0].requires_grad_(learn.epoch == 0))),
         "average": fit(resident(), EMACB(), SaveBestCB(), EarlyStopCB(patience=1, min_delta=9), epochs=5),
+        "hard examples": fit(resident(), HardExamplesCB(), epochs=3),
         "accelerate": fit(resident(), AccelerateCB(mixed_precision="no")),
         "a cancel while accumulating": fit(
             listed(64), GradAccumCB(2), last_rank_raises("after_loss", CancelBatchException)
@@ -113,7 +114,15 @@ def resumed(folder):
             if world.rank == 1 and (learn.epoch, learn.training, learn.iter) == place:
                 checkpoint.request_stop()
 
-        cbs = [LSUVCB(), GradAccumCB(2), OneCycleCB(), EMACB(), ProgressCB(), CSVLoggerCB(folder / name / "log.csv")]
+        cbs = [
+            LSUVCB(),
+            HardExamplesCB(),
+            GradAccumCB(2),
+            OneCycleCB(),
+            EMACB(),
+            ProgressCB(),
+            CSVLoggerCB(folder / name / "log.csv"),
+        ]
         model = mlp(world.rank, norm=True, dropout=0.3)
         return fit(resident(), checkpoint, On(after_batch=stop), *cbs, model=model, epochs=3, opt_func=optim.Adam)
 
