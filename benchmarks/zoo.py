@@ -201,7 +201,7 @@ def main() -> None:
     tuning = parser.parse_args().tuning
     torch.set_num_threads(1)  # the figures then do not depend on the number of cores
     done: list[Pair] = []
-    runs = pairs(TUNING, range(3)) if tuning else pairs(HELD_OUT, range(100, 104))
+    runs = pairs(TUNING, range(3)) if tuning else pairs(HELD_OUT, range(200, 204))
     print_table([name.replace("_", " ") for name in Pair._fields], (done.append(pair) or pair for pair in runs))
     counts = {
         "Planted cause named first": sum(pair.named_first in FAULTS[pair.fault].kinds for pair in done),

@@ -23,6 +23,7 @@ def _root_cause(run: History) -> Finding | None:
         or steps.rate_too_high(run)
         or steps.updates_too_large(run)
         or steps.growing_without_bound(run)
+        or steps.signal_crushed(run)
         or steps.updates_too_small(run)
         or start.vanishing(run, below=start.FAINT)  # a signal that is only faint is the last suspect
     )

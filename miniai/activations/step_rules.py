@@ -91,9 +91,25 @@ def rate_too_high(run: History) -> Finding | None:
         layer.name,
         step,
         f"{seen} at a rate of {run.rates[step - 1]:.3g}, as this layer grew from a size of {layer.size[0]:.2g} to "
-        f"{size:.3g}." + (f" It started at {losses[0]:.3g} and {end}." if jump is not None else ""),
+        f"{size:.3g}." + (f" The loss began at {losses[0]:.3g} and {end}." if jump is not None else ""),
         _lower_rate(run, step),
     )
+
+
+def signal_crushed(run: History) -> Finding | None:
+    """A collapse with no spike in the loss: the first updates shut an early layer, and nothing is learnt."""
+    if not (run.fresh and run.stalled and run.output.signal[-1] < run.output.signal[0] / 10):
+        return None
+    # Only the first half counts. Where there is nothing to learn, the last layers rightly fall silent.
+    for layer in run.layers[: (len(run.layers) + 1) // 2]:
+        row = first(layer.signal < layer.signal[0] / 10)
+        if row is not None and (step := int(layer.steps[row])) < MIN_STEPS and layer.signal[-1] < layer.signal[0] / 10:
+            evidence = (
+                f"At a rate of {run.rates[step - 1]:.3g}, the first updates cut its variation from one example to "
+                f"another from {layer.signal[0]:.2g} to {layer.signal[row]:.2g}, for good. {run.loss_story}"
+            )
+            return Finding("rate too high", layer.name, step, evidence, _lower_rate(run, step))
+    return None
 
 
 def updates_too_large(run: History) -> Finding | None:

@@ -9,6 +9,8 @@ from torch import nn
 from benchmarks import zoo, zoo_models
 from benchmarks.harness import small_cnn
 from miniai.activations import ActivationStats, Diagnosis, Finding, GradStats, set_seed
+from miniai.datasets import DataLoaders, fashion_mnist_arrays
+from miniai.init import get_model, init_weights
 from miniai.learner import Learner, MomentumLearner
 from tests.helpers import On, blobs, in_batches, loaders, mlp
 
@@ -185,3 +187,16 @@ def test_the_rate_of_an_optimizer_without_groups_is_known():
 
     finding = diagnosis(mlp(), lr=1e30, opt=Own)[0]
     assert finding.kind == "rate too high" and "1e+30" in finding.evidence
+
+
+@pytest.mark.parametrize("mod_filter", [None, nn.ReLU])
+def test_a_collapse_with_no_spike_is_blamed_on_the_rate_and_labels_of_noise_are_not(mod_filter):
+    def kinds(lr, order):
+        (x, y), stats = fashion_mnist_arrays(sample=True)[0], ActivationStats(mod_filter)
+        dls = DataLoaders.from_tensors((x, y[order]), None, 125)
+        set_seed(2)
+        MomentumLearner(get_model().cpu().apply(init_weights), dls, F.cross_entropy, lr, stats).fit()
+        return [finding.kind for finding in stats.diagnose()]
+
+    assert kinds(2.0, range(5000))[0] == "rate too high"
+    assert "rate too high" not in kinds(0.03, torch.randperm(5000).numpy())
