@@ -4,11 +4,15 @@ Every public class and function is here, except the function `conv`, whose name 
 They load on first use, so that the command line can answer without importing torch.
 """
 
+import warnings
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+# Importing `datasets` in Jupyter prints this in red, about a kind of bar that miniai does not use.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 PUBLIC_MODULES = (
     *("learner", "datasets", "conv", "activations", "init", "sgd", "resnet", "augment"),

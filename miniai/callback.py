@@ -83,6 +83,7 @@ def _first(error: BaseException | None, later: BaseException) -> BaseException:
 
 
 def _fire(methods: list[Callable[..., Any]], name: str, learn: Any) -> None:
+    __tracebackhide__ = True  # IPython and pytest leave such frames out, so that the user's own stand out
     error = None
     for method in methods:
         try:
@@ -111,7 +112,10 @@ def with_cbs(name: str) -> Callable[[F], F]:
     def decorate(method: Any) -> Any:
         @wraps(method)
         def with_events(self: Any, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+
             def run() -> None:
+                __tracebackhide__ = True
                 self.callback(before)
                 method(self, *args, **kwargs)
                 self.callback(after)
@@ -155,6 +159,7 @@ class Dispatch:
 
     def fire(self, name: str, learn: Learner) -> None:
         """Call the methods for an event."""
+        __tracebackhide__ = True
         if name not in self._methods:
             self._methods[name] = _methods(self.cbs, name)
         if methods := self._methods[name]:
@@ -162,6 +167,7 @@ class Dispatch:
 
     def around(self, region: str, learn: Learner, run: Run) -> None:
         """Call `run` inside every `around_` method for a region."""
+        __tracebackhide__ = True
         if region not in self._wrappers:
             self._wrappers[region] = _methods(self.cbs, f"around_{region}")[::-1]
         for wrapper in self._wrappers[region]:

@@ -26,8 +26,6 @@ def tidy(notebook: nbformat.NotebookNode) -> None:
     for cell in notebook.cells:
         cell.metadata = {}
         if cell.cell_type == "code":
-            # Importing `datasets` makes tqdm warn, with its path, where ipywidgets is not installed.
-            cell.outputs = [output for output in cell.outputs if "IProgress not found" not in output.get("text", "")]
             for output in cell.outputs:
                 if "image/png" in output.get("data", ()):
                     output.data["image/png"] = with_palette(output.data["image/png"])

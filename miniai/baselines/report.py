@@ -98,7 +98,7 @@ def _save_plots(folder: Path, stats: ActivationStats | None, data: Data, preds: 
     if preds is not None:
         (images, labels), names = data.test, data.about.classes
         plots["confusion"] = partial(confusion_matrix, preds, labels, class_names=names)
-        plots["mistakes"] = partial(show_mistakes, preds, labels, images, class_names=names)
+        plots["mistakes"] = partial(show_mistakes, preds, labels, images, class_names=names, cmap="gray")
     for name, draw in plots.items():
         draw()
         plt.savefig(folder / f"{name}.png")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from miniai.callbacks.files import move_aside, unused_name, write_atomically
-from miniai.callbacks.meters import Series
+from miniai.callbacks.meters import LossList
 from miniai.callbacks.metrics import Row, RowReader
 
 if TYPE_CHECKING:
@@ -135,11 +135,11 @@ class TensorBoardCB(_Logger):
         super().__init__(folder)
         self._open = SummaryWriter
         self._writer: SummaryWriter | None = None
-        self._losses = Series()
+        self._losses = LossList()
 
     def before_epoch(self, learn: Learner) -> None:
         if learn.training:
-            self._losses = Series()
+            self._losses = LossList()
 
     def after_batch(self, learn: Learner) -> None:
         if learn.training:
@@ -182,4 +182,4 @@ class TensorBoardCB(_Logger):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._losses = Series(state["losses"].tolist())
+        self._losses = LossList(state["losses"].tolist())

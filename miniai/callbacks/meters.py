@@ -54,7 +54,7 @@ class Mean:
         return torch.tensor(self.total / self.weight if self.weight else math.nan, dtype=torch.float64)
 
 
-class Series:
+class LossList:
     """A growing list of floats, fed with losses. Those on a device stay there until the list is read."""
 
     def __init__(self, values: Iterable[float] = ()) -> None:

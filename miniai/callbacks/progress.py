@@ -11,7 +11,7 @@ import torch
 
 from miniai.callback import Callback, Run, World
 from miniai.callbacks.displays import Display, choose_display, clock
-from miniai.callbacks.meters import Mean, Series
+from miniai.callbacks.meters import LossList, Mean
 from miniai.callbacks.metrics import MetricsCB, attached_metrics, format_value, pass_name
 from miniai.state import shadow
 from miniai.tensors import length_hint
@@ -50,7 +50,7 @@ class ProgressCB(Callback):
 
     @losses.setter
     def losses(self, losses: list[float]) -> None:
-        self._losses = Series(losses)
+        self._losses = LossList(losses)
 
     def around_fit(self, learn: Learner, run: Run) -> None:
         self._start(learn.world)

@@ -39,7 +39,7 @@ class LayerReport:
     attempts: int = 0
 
     def __str__(self) -> str:
-        moments = "" if self.std is None else f"mean {self.mean:.3f}, std {self.std:.3f}, attempts {self.attempts}"
+        moments = "" if self.std is None else f"mean {self.mean:z.3f}, std {self.std:.3f}, attempts {self.attempts}"
         return f"{self.layer}: " + "; ".join(filter(None, (self.status, moments, self.reason)))
 
 

@@ -44,6 +44,9 @@ class AutogradGraph:
     def _repr_svg_(self) -> str | None:
         return None if self._obstacle() else self._draw("svg").decode()
 
+    def _repr_png_(self) -> bytes | None:
+        return None if self._obstacle() else self._draw("png")  # JupyterLab withholds SVG in an untrusted notebook
+
     def save(self, path: str | Path) -> None:
         """Write a .dot file or, with Graphviz, an .svg, .png or .pdf file."""
         kind = Path(path).suffix[1:].lower()

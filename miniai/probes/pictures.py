@@ -179,13 +179,13 @@ class Mistake(NamedTuple):
 class Mistakes(Picture):
     """The `worst` mistakes, worst first, and a `figure` of them."""
 
-    def __init__(self, worst: list[Mistake], names: Names) -> None:
+    def __init__(self, worst: list[Mistake], names: Names, **kw: Any) -> None:
         self.worst = worst
         self._titles = [
             f"{_name(m.true, names)}\ntaken for {_name(m.predicted, names)} ({m.confidence:.0%})" for m in worst
         ]
         if worst:
-            figure = _grid("show_mistakes", [m.image for m in worst], titles=self._titles, imsize=2.4)
+            figure = _grid("show_mistakes", [m.image for m in worst], titles=self._titles, **{"imsize": 2.4} | kw)
             for ax in figure.axes:
                 ax.title.set_fontsize(10)
         else:
@@ -231,12 +231,12 @@ class _WorstCB(Callback):
 
 
 def show_mistakes(
-    learn: Any, targets: Any = None, inputs: Any = None, *, class_names: Names = None, max_n: int = 9
+    learn: Any, targets: Any = None, inputs: Any = None, *, class_names: Names = None, max_n: int = 9, **kw: Any
 ) -> Mistakes:
     """Show the `max_n` wrongly classed images whose true class got the least probability.
 
     Call it as `show_mistakes(learn)`, for the validation set, or as `show_mistakes(preds, targets, inputs)`.
-    Predictions are logits, log probabilities or probabilities.
+    Predictions are logits, log probabilities or probabilities. `kw` goes to `show_images`.
     """
     _check_max_n("show_mistakes", max_n)
     keeper = _WorstCB(max_n)
@@ -244,4 +244,4 @@ def show_mistakes(
         validate(learn, keeper)
     else:
         keeper.add(learn, targets, inputs)
-    return Mistakes(keeper.worst, _class_names(learn, class_names))
+    return Mistakes(keeper.worst, _class_names(learn, class_names), **kw)

@@ -133,7 +133,7 @@ class BaseSchedCB(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved, now = state["settings"] or {}, self._settings or {}
-        for name in sorted(saved.keys() & now.keys(), key=lambda name: name.startswith("_")):
+        for name in sorted(saved.keys() & now.keys(), key=lambda name: (name != "lr", name.startswith("_"))):
             if saved[name] != now[name]:
                 raise ValueError(
                     f"The schedule of {type(self).__name__} was saved with {name}={saved[name]}, and now has "

@@ -246,8 +246,7 @@ def test_plateau_weighs_every_process_and_ignores_filler():
 
     cb = EpochSchedCB(ReduceLROnPlateau)
     learn = learner(cb, On(after_loss=set_loss), dls=blob_loaders())
-    learn.world = Pair()
-    learn.fit()
+    learn.fit(cbs=On(-1, before_fit=lambda learn: setattr(learn, "world", Pair())))
     assert cb.schedo.best == pytest.approx((16 * 1 + 16 * 4 + 100) / 34)
 
 
