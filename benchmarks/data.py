@@ -21,7 +21,7 @@ from torchvision.transforms.functional import to_tensor
 
 from benchmarks.harness import print_table, race, seconds, small_cnn
 from miniai.datasets import FASHION_CLASSES, DataLoaders, fashion_mnist, fashion_mnist_arrays, inplace
-from miniai.learner import Learner, MetricsCB
+from miniai.learner import Callback, DeviceCB, Learner, MetricsCB
 
 BATCH_SIZE = 1024
 TUTORIAL = "Tutorial way: PNG table, `to_tensor`, DataLoader with 2 workers, plain loop"
@@ -59,10 +59,10 @@ def plain_epoch(train: Iterable[Any], valid: Iterable[Any]) -> None:
             F.cross_entropy(model(x), y)
 
 
-def fit(dls: DataLoaders) -> None:
+def fit(dls: DataLoaders, *cbs: Callback) -> None:
     metrics = MetricsCB()
     metrics._log = lambda row: None
-    Learner(small_cnn(), dls, F.cross_entropy, 0.05, cbs=[metrics]).fit(1)
+    Learner(small_cnn(), dls, F.cross_entropy, 0.05, cbs=[metrics, *cbs]).fit(1)
 
 
 def resident_megabytes() -> float:
@@ -96,6 +96,8 @@ def measure_epochs(sample: bool, rounds: int) -> None:
             DataLoader(transformed["test"], 2 * BATCH_SIZE, num_workers=2, collate_fn=collate_pairs),
         ),
         "Resident": lambda: fit(resident),
+        "Resident, with `DeviceCB(channels_last=True)`": lambda: fit(resident, DeviceCB("cpu", channels_last=True)),
+        "Resident, a plain loop": lambda: plain_epoch(resident.train, resident.valid),
         "Resident, with decoding the PNG table": lambda: fit(DataLoaders.from_dd(tables, BATCH_SIZE)),
         "`from_dd` with the same transform and workers": lambda: fit(decoded),
         "The same, with decoding the PNG table": lambda: fit(

@@ -273,3 +273,13 @@ def test_a_loaders_dataset_serves_other_loaders_as_the_table_does():
     assert own[2:5]["label"] == theirs[2:5]["label"]
     for kw in {}, {"collate_fn": collate_dict(own)}:
         torch.testing.assert_close(next(iter(DataLoader(own, 2, **kw))), next(iter(DataLoader(theirs, 2, **kw))))
+
+
+def test_workers_that_share_the_models_cores_give_the_same_batches_in_bursts(monkeypatch):
+    monkeypatch.setattr("miniai.datasets.stream.StreamLoader._shares_cores", lambda self: self.num_workers > 0)
+    tables, passes = fashion_mnist(sample=True).with_transform(lambda batch: batch), []
+    for workers in (0, 1):
+        torch.manual_seed(0)
+        passes.append(list(DataLoaders.from_dd(tables, 250, num_workers=workers).train))
+    torch.testing.assert_close(*passes, rtol=0, atol=0)
+    assert len(passes[1]) == 20 and not any(x.is_shared() for x, _ in passes[1])
