@@ -101,7 +101,7 @@ def _save_plots(folder: Path, stats: ActivationStats | None, data: Data, preds: 
         plots["mistakes"] = partial(show_mistakes, preds, labels, images, class_names=names, cmap="gray")
     for name, draw in plots.items():
         draw()
-        plt.savefig(folder / f"{name}.png")
+        plt.gcf().savefig(folder / f"{name}.png")  # `plt.savefig` would lay out and draw the figure twice
         plt.close()
 
 

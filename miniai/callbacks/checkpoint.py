@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
-
 from miniai.callback import Callback, CancelFitException, FitFinished, Run, say
-from miniai.callbacks import snapshots
+from miniai.callbacks import runs, snapshots
 from miniai.callbacks.files import move_aside, unused_name, write_atomically
-from miniai.callbacks.grads import trained_parameters
 from miniai.callbacks.snapshots import Snapshot
 from miniai.state import loader_state, rng_state, set_loader_state, set_rng_state
-from miniai.tensors import length_hint, own_copy
+from miniai.tensors import own_copy
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -58,13 +55,13 @@ class CheckpointCB(Callback):
         self._in_pass = self._idle = True not in learn.passes
         if self._idle:
             return
-        self._settings = _settings(learn)
+        self._settings = runs.settings_of(learn)
         self._passes: dict[str, list[Snapshot]] = {"train": [], "valid": []}
         self._first_states = {name: loader_state(getattr(learn.dls, name, None)) for name in self._passes}
         self._saved = learn.world.gather(self._open(learn) if learn.world.is_main else None)[0]
         if self._saved is None:
             return
-        _check_same_run(learn, self._saved, self._settings, self.path)
+        runs.check_same_run(learn, self._saved, self._settings, self.path)
         run = self._saved["run"]
         self._last_save = run["n_steps"]
         if run["finished"] or run["epoch"] >= learn.n_epochs:
@@ -191,14 +188,14 @@ class CheckpointCB(Callback):
             "n_steps": learn.n_steps,
             "finished": finished,
             "ranks": learn.world.gather(own),
-            "outside": {name: t.detach() for name, t in _outside_the_model(learn).items()},
-            "gradients": {name: p.grad for name, p in _with_gradients(learn).items() if p.grad is not None},
+            "outside": {name: t.detach() for name, t in runs.outside_the_model(learn).items()},
+            "gradients": {name: p.grad for name, p in runs.with_gradients(learn).items() if p.grad is not None},
         }
 
         def write(snapshot: Snapshot) -> None:
-            stateful = _stateful(learn)
+            stateful = runs.stateful_callbacks(learn)
             run["callbacks"] = {name: snapshots.portable(cb.state_dict()) for name, cb in stateful.items()}
-            run["required"] = _required(stateful)
+            run["required"] = runs.required_names(stateful)
             if learn.world.is_main:
                 if self._keep_as:
                     write_atomically(self._keep_as, lambda file: file.write(self.path.read_bytes()))
@@ -215,16 +212,16 @@ class CheckpointCB(Callback):
             snapshots.load_weights(learn.model, saved["model"], self.path)
             if "optimizer" in saved:
                 snapshots.load_optimizer(learn.opt, saved["optimizer"]["state"])
-            for name, cb in _stateful(learn).items():
+            for name, cb in runs.stateful_callbacks(learn).items():
                 if name in run["callbacks"]:
                     cb.load_state_dict(own_copy(run["callbacks"][name]))
         except Exception:
             if before is not None:
                 learn.model.load_state_dict(before)
             raise
-        for name, tensor in _outside_the_model(learn).items():
+        for name, tensor in runs.outside_the_model(learn).items():
             tensor.detach().copy_(run["outside"].get(name, tensor.detach()))
-        for name, parameter in _with_gradients(learn).items():
+        for name, parameter in runs.with_gradients(learn).items():
             gradient = run["gradients"].get(name)
             parameter.grad = None if gradient is None else snapshots.laid_out_like(parameter, gradient)
         learn.n_steps, self._learner = run["n_steps"], weakref.ref(learn)
@@ -253,55 +250,3 @@ def _rewind(loader: Any, start: Snapshot) -> None:
 
 def _has_lasting_workers(learn: Learner, loader: Any) -> bool:
     return learn.world.size == 1 and getattr(loader, "persistent_workers", False)
-
-
-def _outside_the_model(learn: Learner) -> dict[str, Tensor]:
-    """What is learnt besides the model: the state of a loss module, and whatever else the optimizer steps."""
-    loss = learn.loss_func.state_dict(keep_vars=True) if isinstance(learn.loss_func, nn.Module) else {}
-    own = set(learn.model.parameters())
-    tensors = {f"loss_func {name}": t for name, t in loss.items() if isinstance(t, Tensor)}
-    return tensors | {f"optimizer {i}": p for i, p in enumerate(trained_parameters(learn)) if p not in own}
-
-
-def _with_gradients(learn: Learner) -> dict[str, Tensor]:
-    return dict(learn.model.named_parameters()) | _outside_the_model(learn)
-
-
-def _stateful(learn: Learner) -> dict[str, Any]:
-    """The callbacks that have state, named by class: a second of one class is `Name 2`."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for cb in learn.cbs:
-        if hasattr(cb, "state_dict") and hasattr(cb, "load_state_dict"):
-            seen[name := type(cb).__name__] += 1
-            named[name if seen[name] == 1 else f"{name} {seen[name]}"] = cb
-    return named
-
-
-def _required(stateful: dict[str, Any]) -> list[str]:
-    return sorted(name for name, cb in stateful.items() if not getattr(cb, "optional_state", False))
-
-
-def _settings(learn: Learner) -> dict[str, Any]:
-    """What must not change between a run and its continuation, by the name that an error gives it."""
-    return {
-        "learning rate": [float(group["lr"]) for group in getattr(learn.opt, "param_groups", ()) if "lr" in group],
-        "optimizer": type(learn.opt).__name__,
-        "number of training batches": length_hint(getattr(learn.dls, "train", None)),
-        "number of processes": learn.world.size,
-    }
-
-
-def _check_same_run(learn: Learner, saved: Snapshot, settings: dict[str, Any], path: Path) -> None:
-    if "run" not in saved:
-        raise ValueError(f"{path} holds weights but no run to resume. Use learn.load() and another folder.")
-    run = saved["run"]
-    snapshots.check_weights(learn.model, saved["model"], path)
-    then = run["settings"] | {"set of callbacks with state": run["required"]}
-    now = settings | {"set of callbacks with state": _required(_stateful(learn))}
-    for name, value in then.items():
-        if (current := now[name]) != value:
-            raise ValueError(
-                f"Cannot resume {path}: the {name} was {value} and is now {current}. "
-                "Restore it, or start a new run from these weights with learn.load() and another folder."
-            )
