@@ -83,7 +83,7 @@ def to_device(x: Any, device: str | torch.device = def_device) -> Any:
         if isinstance(leaf, Tensor):
             # CUDA stages a copy from the host before returning, so not waiting is safe there, and only there.
             return leaf.to(device, non_blocking=leaf.is_cpu and str(device).startswith("cuda"))
-        return leaf.to(device=device) if isinstance(leaf, PackedSequence) else leaf
+        return leaf.to(device) if isinstance(leaf, PackedSequence) else leaf  # type: ignore[arg-type]
 
     return map_leaves(move, x)
 
