@@ -32,7 +32,7 @@ from miniai.callbacks.metrics import MetricsCB
 from miniai.callbacks.progress import ProgressCB
 from miniai.callbacks.train import SingleBatchCB, TrainCB, stated_n_inp
 from miniai.probes import LRFinderCB
-from miniai.state import mark_trained, shadow
+from miniai.state import keeping_modes, mark_trained, shadow
 from miniai.tensors import ModelParameters, count_samples, to_cpu
 
 __all__ = [
@@ -145,8 +145,7 @@ class Learner:
             if self.batches:
                 for name in PASS_STATE:
                     shadow(stack, self, name, getattr(self, name, None))
-                for module in self.model.modules():
-                    shadow(stack, module, "training", module.training)
+                stack.enter_context(keeping_modes(self.model))
             self.training, self.dl = training, self.dls.train if training else self.dls.valid
             shadow(stack, self, "batches", stack.enter_context(closing(self._read())))  # closing stops the workers
             self.model.train(training)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import html
 import math
+import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +29,12 @@ def as_text(label: Any) -> str:
         label = label.tolist()
     text = str(label).replace("$", r"\$")
     return "\N{ZERO WIDTH SPACE}" + text if text.startswith("_") else text
+
+
+def as_html(text: str) -> str:
+    """`text` as HTML that Jupyter shows as typed."""
+    # Jupyter typesets what lies between `$` and `$`, or `\(` and `\)`, unless an element divides them.
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
 
 
 def _drawable(im: Any) -> Any:

@@ -151,6 +151,17 @@ def shadow(stack: ExitStack, target: Any, name: str, value: Any) -> None:
     attributes[name] = value
 
 
+@contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Put each module back in its own mode, training or evaluation, on leaving."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
 def _refill(container: Any, content: Any) -> None:
     container.clear()
     container.update(content) if isinstance(container, (dict, set)) else container.extend(content)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from miniai.accel.world import Ranks
-from miniai.datasets.order import in_order
+from miniai.datasets.order import in_one_copy, in_order
 from miniai.datasets.resident import ResidentLoader
 from miniai.state import keeping_rng, rng_state, seed_generators, set_rng_state
 from miniai.tensors import count_samples, length_hint
@@ -58,12 +58,7 @@ class _OwnIndices:
         rounds = list(_rounds(order, self.world.size))
         self.sizes = [[len(rows) for rows in dealt] for dealt in rounds]
         own = [_own(dealt, self.world) for dealt in rounds]
-        if self.device is None:
-            yield from own
-        else:  # in one copy, as each copy to a GPU waits for it
-            yield from torch.tensor([row for rows in own for row in rows], device=self.device).split(
-                list(map(len, own))
-            )
+        yield from own if self.device is None else in_one_copy(own, self.device)
 
 
 def _by_index(loader: Any, world: Ranks) -> Iterator[tuple[Any, list[int]]]:

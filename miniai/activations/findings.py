@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import html
 import re
 import textwrap
 from dataclasses import dataclass
+
+from miniai.plot import as_html
 
 HEALTHY = "No findings: nothing in the recorded statistics looks wrong."
 
@@ -42,13 +43,8 @@ class Finding:
         return "\n".join([self.title, *lines]).replace("\0", " ")
 
     def _repr_html_(self) -> str:
-        remedy = re.sub(r"`(.+?)`", r"<code>\1</code>", _as_html(self.remedy))
-        return f"<b>{_as_html(self.title)}</b><br>{_as_html(self.evidence)}<br><i>Remedy:</i> {remedy}"
-
-
-def _as_html(text: str) -> str:
-    # Jupyter typesets what lies between two dollar signs, unless an element divides them.
-    return html.escape(text).replace("$", "<span>$</span>")
+        remedy = re.sub(r"`(.+?)`", r"<code>\1</code>", as_html(self.remedy))
+        return f"<b>{as_html(self.title)}</b><br>{as_html(self.evidence)}<br><i>Remedy:</i> {remedy}"
 
 
 class Diagnosis(list[Finding]):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from miniai.baselines.config import Config, InputError
 from miniai.baselines.models import MODELS, Shape
-from miniai.state import mark_trained
+from miniai.state import keeping_modes, mark_trained
 
 
 def build_model(config: Config, shape: Shape, n_classes: int) -> nn.Module:
@@ -61,16 +61,13 @@ def _for_grey(kernels: Tensor) -> Tensor:
 
 
 def _output_width(model: nn.Module, shape: Shape, name: str) -> int:
-    modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), keeping_modes(model):
             output = model.eval()(torch.zeros(2, *shape))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"`model`: {name} cannot take images of shape {shape}. Set `data.size` or `data.channels`. ({error})"
         ) from None
-    for module, training in modes.items():
-        module.training = training
     if not isinstance(output, Tensor) or output.ndim != 2:
         raise InputError(f"`model`: {name} must return one tensor, of a row of class scores for each image.")
     return output.shape[1]

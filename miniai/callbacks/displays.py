@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import base64
-import html
 import io
-import re
 import sys
 import time
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+from miniai.plot import as_html
 
 PLOT_SHARE = 0.02  # of a fit's time that redrawing the live plot may take
 PLOT_POINTS = 500
@@ -124,7 +124,7 @@ class NotebookDisplay(Display):
     def _add_cells(self, tag: str, cells: Iterable[Any]) -> None:
         texts = [str(cell) for cell in cells]
         self._text_rows.append("\t".join(texts))
-        self._html_rows.append("<tr>" + "".join(f"<{tag}>{_as_html(text)}</{tag}>" for text in texts) + "</tr>")
+        self._html_rows.append("<tr>" + "".join(f"<{tag}>{as_html(text)}</{tag}>" for text in texts) + "</tr>")
 
     def _show_table_if_due(self) -> None:
         if time.monotonic() >= self._table_due:
@@ -171,11 +171,6 @@ class NotebookDisplay(Display):
         self._bars = []
         if self._outputs:
             self._show_table()
-
-
-def _as_html(text: str) -> str:
-    # Jupyter typesets what lies between `$` and `$`, or `\(` and `\)`, unless an element divides them.
-    return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
 
 
 def _loss_figure() -> Any:

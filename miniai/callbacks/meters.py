@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from miniai.callback import World
 from miniai.tensors import leaves, main_output, own_copy, to_cpu, to_device
 
 Pair = tuple[Any, Any]  # a batch's predictions and its target
@@ -52,6 +53,16 @@ class Mean:
             for value, weight in zip(torch.stack(values).tolist(), weights):  # waits for the device
                 self.update(value, weight)
         return torch.tensor(self.total / self.weight if self.weight else math.nan, dtype=torch.float64)
+
+    def tally(self) -> tuple[float, float]:
+        """The weighted sum and the weight so far."""
+        self.compute()
+        return self.total, self.weight
+
+    def over(self, world: World) -> float:
+        """The mean over every process's values. All processes must call this at the same point."""
+        totals, weights = zip(*world.gather(self.tally()))
+        return sum(totals) / sum(weights) if sum(weights) else math.nan
 
 
 class LossList:

@@ -108,18 +108,13 @@ class ProgressCB(Callback):
             self._due = time.monotonic() + self._display.interval
 
     def after_epoch(self, learn: Learner) -> None:
-        totals, weights = zip(*self._pass_sums())
-        loss = sum(totals) / sum(weights) if sum(weights) else math.nan
+        loss = self._pass_loss.over(self._world)
         steps = len(self.losses)
         if not learn.training:
             self.val_losses.append(loss)
             self._val_steps.append(steps)
         if self._own_rows:
             self._log({"loss": format_value(loss), "epoch": learn.epoch, "train": pass_name(learn)})
-
-    def _pass_sums(self) -> list[tuple[float, float]]:
-        self._pass_loss.compute()
-        return self._world.gather((self._pass_loss.total, self._pass_loss.weight))
 
     def _draw(self, final: bool = False) -> None:
         if self.plot and self._display and self.losses:
@@ -130,7 +125,7 @@ class ProgressCB(Callback):
             "losses": torch.tensor(self.losses, dtype=torch.float64),
             "val_losses": self.val_losses,
             "val_steps": self._val_steps,
-            "pass_sums": self._pass_sums(),
+            "pass_sums": self._world.gather(self._pass_loss.tally()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

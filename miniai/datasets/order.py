@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,12 +25,12 @@ def check_batch_size(batch_size: int) -> None:
 
 @dataclass
 class IndexBatches:
-    """Batches of the indices `rows`: tensors on `device`, or lists where that is None.
+    """Batches of the indices below `n_rows`: tensors on `device`, or lists where that is None.
 
     In training, a last batch of one sample joins the batch before it, because BatchNorm cannot train on one.
     """
 
-    rows: range  # not a bare count, which a resumed run would take for a counter and restore
+    n_rows: int
     batch_size: int
     training: bool = False
     shuffle: bool = False
@@ -42,21 +42,27 @@ class IndexBatches:
         check_batch_size(self.batch_size)
 
     def __len__(self) -> int:
-        full, rest = divmod(len(self.rows), self.batch_size)
+        full, rest = divmod(self.n_rows, self.batch_size)
         joins = self.training and rest == 1 and full > 0
         return full + (rest > 0 and not self.drop_last and not joins)
 
     def __iter__(self) -> Iterator[Any]:
         if self.shuffle:
             generator = self.generator or torch.Generator().manual_seed(draw_seed(None))
-            order = torch.randperm(len(self.rows), generator=generator, device="cpu")
+            order = torch.randperm(self.n_rows, generator=generator, device="cpu")
         else:
-            order = torch.arange(len(self.rows), device="cpu")
+            order = torch.arange(self.n_rows, device="cpu")
         indices = order.tolist() if self.device is None else order.to(self.device)
         count, size = len(self), self.batch_size
         for i in range(count):
             takes_rest = i == count - 1 and not self.drop_last
             yield indices[i * size : None if takes_rest else (i + 1) * size]
+
+
+def in_one_copy(batches: Iterable[Any], device: torch.device) -> Sequence[torch.Tensor]:
+    """Batches of indices as tensors on `device`. They go there together, as each copy to a GPU waits for it."""
+    parts = [torch.as_tensor(rows) for rows in batches]
+    return torch.cat(parts).to(device).split([len(rows) for rows in parts]) if parts else ()
 
 
 def in_order(loader: Any, batches: Iterable[Any]) -> Any:
@@ -69,12 +75,10 @@ def in_order(loader: Any, batches: Iterable[Any]) -> Any:
 def batch_order(n: int, batch_size: int, training: bool, options: dict[str, Any], device: Any = None) -> Any:
     """The batch sampler for torch's loader `options`. Those in `ORDER_OPTIONS` apply to training only."""
     if not training:
-        return IndexBatches(range(n), batch_size, device=device)
+        return IndexBatches(n, batch_size, device=device)
     drop_last = options.get("drop_last", False)
     if options.get("batch_sampler") is not None:
         return options["batch_sampler"]
     if options.get("sampler") is not None:
         return torch.utils.data.BatchSampler(options["sampler"], batch_size, drop_last)
-    return IndexBatches(
-        range(n), batch_size, True, options.get("shuffle", True), drop_last, options.get("generator"), device
-    )
+    return IndexBatches(n, batch_size, True, options.get("shuffle", True), drop_last, options.get("generator"), device)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from miniai.datasets.order import batch_order, draw_seed
+from miniai.datasets.order import batch_order, draw_seed, in_one_copy
 from miniai.plot import CHANNELS
 from miniai.tensors import from_numpy
 
@@ -72,10 +72,9 @@ class ResidentLoader:
         return map(self.dataset.gather, self._indices())
 
     def _indices(self) -> Iterable[Tensor]:
-        if not isinstance(self.batch_sampler, list):
-            return (torch.as_tensor(rows, device=self.device) for rows in self.batch_sampler)
-        batches = [torch.as_tensor(rows) for rows in self.batch_sampler]  # all known, so one copy to the device will do
-        return torch.cat(batches).to(self.device).split([len(rows) for rows in batches]) if batches else ()
+        if isinstance(self.batch_sampler, list):  # all known already, so nothing is read ahead
+            return in_one_copy(self.batch_sampler, self.device)
+        return (torch.as_tensor(rows, device=self.device) for rows in self.batch_sampler)
 
 
 def as_column(values: Any) -> Tensor:

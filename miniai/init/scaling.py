@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize
 
 from miniai.callback import Run
 from miniai.init.weights import WEIGHTED, init_orthogonal, read_weight, write_weight
-from miniai.state import is_trained, preserved
+from miniai.state import is_trained, keeping_modes, preserved
 from miniai.tensors import main_output, widen
 
 Moments = tuple[float, float]  # a mean and a deviation
@@ -107,9 +107,7 @@ def _unobserved(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
+    with keeping_modes(model):
         model.eval()
         yield
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -40,8 +39,7 @@ class PlateauFeed:
 
     def end_pass(self, learn: Learner) -> None:
         if self.metric is None:
-            totals, weights = zip(*learn.world.gather(self._tally()))
-            self.unused = sum(totals) / sum(weights) if sum(weights) else math.nan
+            self.unused = self.loss.over(learn.world)
         else:
             self.unused = float(self.metric.compute())  # MetricsCB gives every process the same value
         if not learn.training:
@@ -52,12 +50,8 @@ class PlateauFeed:
             self.scheduler.step(self.unused)
             self.unused = None
 
-    def _tally(self) -> tuple[float, float]:
-        self.loss.compute()  # waits for the device
-        return self.loss.total, self.loss.weight
-
     def state_dict(self) -> dict[str, Any]:
-        return {"tallies": self.world.gather(self._tally()), "unused": self.unused}
+        return {"tallies": self.world.gather(self.loss.tally()), "unused": self.unused}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loss.reset()
