@@ -29,15 +29,20 @@ class DeviceCB(Callback):
 
     def before_fit(self, learn: Learner) -> None:
         model = learn.model
-        was_on = [parameter.device for parameter in model.parameters()]
+        was_on = {parameter: parameter.device for parameter in model.parameters()}
         model.to(self.device)
+        if True in learn.passes and any(p.requires_grad and p not in was_on for p in model.parameters()):
+            raise ValueError(
+                f"Moving the model to {self.device} replaced its parameters, so the optimizer would train the old "
+                f"ones. Call `model.to({str(self.device)!r})` before making the Learner."
+            )
         if self.channels_last:
             for tensor in chain(model.parameters(), model.buffers()):
                 if not nn.parameter.is_lazy(tensor):
                     tensor.data = _channels_last(tensor.data)
         if isinstance(learn.loss_func, nn.Module):
             learn.loss_func.to(self.device)
-        if getattr(learn.opt, "state", None) and was_on != [parameter.device for parameter in model.parameters()]:
+        if getattr(learn.opt, "state", None) and any(p.device != device for p, device in was_on.items()):
             learn.opt.load_state_dict(learn.opt.state_dict())  # loading puts each state beside its parameter
 
     def before_batch(self, learn: Learner) -> None:

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -16,6 +17,11 @@ def test_model_loss_batch_and_optimizer_state_move():
         torch.__future__.set_swap_module_params_on_conversion(False)
     state = learn.opt.state[learn.model[0].weight]["sum"]
     assert all(t.is_meta for t in (learn.model[0].weight, loss_func.weight, *learn.batch, learn.loss, state))
+
+
+def test_a_move_that_would_leave_the_optimizer_behind_is_refused():
+    with pytest.raises(ValueError, match=r"replaced its parameters.*model.to\('meta'\)"):
+        Learner(mlp(), blob_loaders(), F.cross_entropy, cbs=DeviceCB("meta")).fit()
 
 
 def test_channels_last_changes_the_layout_and_not_the_result():
