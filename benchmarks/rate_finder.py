@@ -1,6 +1,6 @@
 """One epoch of Fashion-MNIST at the suggested rate, against the best rate of a grid. The aim is within 2 points.
 
-The rule for the suggestion was fitted on other models and seeds. This takes about six minutes of one core.
+The rule for the suggestion was fitted on other models and seeds. This takes about a quarter of an hour.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from miniai.probes import capture_preds, lr_find
 from miniai.resnet import ResBlock
 from miniai.state import set_seed
 
-SEEDS = (0, 1, 2)
+SEEDS = range(10, 15)
 BATCH_SIZE = 256
 GRID_POINTS = 7  # each twice the last
 
@@ -69,6 +69,18 @@ def transformer(dls: DataLoaders) -> Learner:
     return Learner(model, dls, F.cross_entropy, opt_func=optim.AdamW)
 
 
+def deep_mlp(dls: DataLoaders) -> Learner:
+    hidden = [layer for n_in in (784, 96, 96, 96, 96) for layer in (nn.Linear(n_in, 96), nn.SiLU())]
+    model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(96, 10))
+    return Learner(model, dls, F.cross_entropy, opt_func=partial(optim.SGD, momentum=0.9, nesterov=True))
+
+
+def strip_cnn(dls: DataLoaders) -> Learner:
+    convs = [nn.Conv1d(28, 32, 3, 2), nn.GroupNorm(4, 32), nn.GELU(), nn.Conv1d(32, 32, 3, 2), nn.GELU()]
+    model = nn.Sequential(nn.Flatten(1, 2), *convs, nn.Flatten(), nn.Linear(192, 10))
+    return Learner(model, dls, F.cross_entropy, opt_func=optim.RMSprop)
+
+
 # Each with the lowest rate of its grid.
 RECIPES: dict[str, tuple[Recipe, float]] = {
     "MLP, SGD": (mlp, 0.02),
@@ -76,6 +88,8 @@ RECIPES: dict[str, tuple[Recipe, float]] = {
     "ResNet, SGD with momentum": (resnet, 0.01),
     "LSTM, Adam": (lstm, 0.001),
     "Transformer, AdamW": (transformer, 0.0005),
+    "Deep MLP, SGD with Nesterov": (deep_mlp, 0.005),
+    "1-D CNN, RMSprop": (strip_cnn, 0.00025),
 }
 
 

@@ -1,20 +1,21 @@
-"""The learning-rate finder: raise the rate on every step, and read a good one off the loss."""
+"""The learning-rate finder: raise the rate on every step, read a good one off the loss, and try it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
-from statistics import median
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from miniai.callback import Callback, CancelFitException, Run
 from miniai.callbacks.meters import Mean
 from miniai.plot import subplots
+from miniai.probes import rate_rules as rules
 from miniai.probes.results import Picture, announce
 from miniai.state import probing
+from miniai.tensors import length_hint
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,86 +23,21 @@ if TYPE_CHECKING:
     from miniai.learner import Learner
 
 MAX_LR = 1e4  # ends a sweep whose loss never rises
-MIN_STEPS = 5  # fewer cannot tell a rise from the noise between batches
-SHARE_OF_FALL = 0.95
 
 
-def _noise(losses: Sequence[float]) -> float:
-    """A change of the loss too large to come from the choice of batch."""
-    return 3 * median(abs(b - a) for a, b in pairwise(losses))
-
-
-def _smooth(losses: Sequence[float]) -> list[float]:
-    return [median(losses[max(i - 2, 0) : i + 3]) for i in range(len(losses))]
-
-
-def _has_diverged(losses: Sequence[float], max_mult: float) -> bool:
-    """Whether the last loss is `max_mult` times the best, in a form that holds near zero and below it."""
-    *earlier, last = losses
-    if len(earlier) < MIN_STEPS:
-        return False
-    best = min(earlier)
-    return last - best > (max_mult - 1) * max(abs(best), _noise(earlier))
-
-
-def _turning_rate(lrs: Sequence[float], losses: Sequence[float]) -> tuple[float | None, str]:
-    """The rate that a curve points to, before any allowance for momentum, and the reason in words."""
-    losses = [loss for loss in losses if math.isfinite(loss)]
-    if len(losses) < MIN_STEPS:
-        return None, f"only {len(losses)} steps had a finite loss. Check the data, and lower start_lr or add epochs"
-    start, noise = median(losses[:MIN_STEPS]), _noise(losses)
-    stable = _smooth(_before_first_blow_up(losses, start))
-    if (fall := start - min(stable)) > noise:
-        step = next(i for i, loss in enumerate(stable) if loss <= start - SHARE_OF_FALL * fall)
-        return lrs[step], "below where the loss stopped falling"
-    step = next((i for i, loss in enumerate(_smooth(losses)) if loss > start + noise), len(losses) - 1)
-    if len(losses) == len(lrs) and max(losses[step:]) <= start + noise:
-        return None, f"the loss did not change up to a rate of {lrs[-1]:.2g}. Check the gradients, or add epochs"
-    return lrs[step] / 10, "the loss never fell, so this is well below where it began to rise"
-
-
-def _before_first_blow_up(losses: list[float], start: float) -> list[float]:
-    """The curve until it gives back its whole fall. A model may recover from that in a sweep, but seldom in a fit."""
-    fallen = next(i for i, loss in enumerate(losses) if loss <= (start + min(losses)) / 2)
-    return losses[: next((i for i in range(fallen, len(losses)) if losses[i] > start), None)]
-
-
-def _lag_allowance(learn: Learner, group: dict[str, Any]) -> float:
-    """Momentum delays a rate's effect, so the curve turns at too high a one. The exponents are fitted to runs."""
-    momentum = float(max(group.get("momentum", 0), group.get("betas", (0,))[0], getattr(learn, "mom", 0)))
-    like_adam = "betas" in group and "momentum" not in group
-    return max(1 - momentum, 0.01) ** (0.45 if like_adam else 0.68)
-
-
-class LRFinderCB(Callback):
-    """Multiply the rate by `gamma` on every optimizer step, end the fit when the loss diverges, and plot it.
-
-    That is at a non-finite loss, or a rise to `max_mult` times the best. The sweep begins at `start_lr`, by default
-    the fit's rate, and leaves `lrs`, `losses`, `suggestion` and `figure`. It trains the model; `lr_find` does not.
-    """
+class _Steps(Callback):
+    """Sets the rate of each optimizer step and notes its loss, until that is not finite or `_is_over()`."""
 
     order = 40  # after callbacks that replace the optimizer or set rates
     in_probes = False
 
-    def __init__(self, gamma: float = 1.3, max_mult: float = 3, start_lr: float | None = None) -> None:
-        if not (gamma > 1 and max_mult > 1 and (start_lr is None or 0 < start_lr < MAX_LR)):
-            raise ValueError(
-                f"The rate finder got gamma={gamma}, max_mult={max_mult} and start_lr={start_lr}. "
-                f"The first two must be above 1, and start_lr between 0 and {MAX_LR:g}."
-            )
-        self.gamma, self.max_mult, self.start_lr = gamma, max_mult, start_lr
+    def __init__(self, start_lr: float | None, gamma: float) -> None:
+        self.start_lr, self.gamma = start_lr, gamma
         self.lrs: list[float] = []
         self.losses: list[float] = []
-        self.suggestion: float | None = None
 
-    def around_fit(self, learn: Learner, run: Run) -> None:
-        self.lrs, self.losses, self.suggestion = [], [], None
-        try:
-            run()
-        except CancelFitException:
-            self._conclude()
-            raise
-        self._conclude()
+    def _is_over(self) -> bool:
+        raise NotImplementedError
 
     def before_fit(self, learn: Learner) -> None:
         if not getattr(learn.opt, "param_groups", None):
@@ -113,7 +49,7 @@ class LRFinderCB(Callback):
         self._rate = self.start_lr or rates[main]
         if not self._rate:
             raise ValueError("LRFinderCB multiplies the fit's rate, which is 0. Give LRFinderCB(start_lr=1e-5).")
-        self._allowance = _lag_allowance(learn, learn.opt.param_groups[main])
+        self._allowance = rules.lag_allowance(learn, learn.opt.param_groups[main])
         self._window = Mean()  # the loss of the batches that make up one step
 
     def before_batch(self, learn: Learner) -> None:
@@ -143,38 +79,102 @@ class LRFinderCB(Callback):
         self.losses.append(float(self._window.compute()))
         self._window.reset()
         self._rate *= self.gamma
-        if not math.isfinite(self.losses[-1]) or _has_diverged(self.losses, self.max_mult) or self._rate > MAX_LR:
+        if not math.isfinite(self.losses[-1]) or self._is_over():
             raise CancelFitException
 
+
+class _Trial(_Steps):
+    """A short fit at one rate."""
+
+    def __init__(self, rate: float, n_steps: int) -> None:
+        super().__init__(rate, 1.0)
+        self.n_steps = n_steps
+
+    def _is_over(self) -> bool:
+        return len(self.losses) >= self.n_steps
+
+    def final_loss(self) -> float:
+        """The mean over the last quarter, or infinity if it diverged."""
+        last = self.losses[3 * len(self.losses) // 4 :]
+        return fmean(last) if last and math.isfinite(last[-1]) else math.inf
+
+
+class _Sweep(_Steps):
+    """A fit at a rising rate."""
+
+    def __init__(self, gamma: float = 1.3, max_mult: float = 3, start_lr: float | None = None) -> None:
+        if not (gamma > 1 and max_mult > 1 and (start_lr is None or 0 < start_lr < MAX_LR)):
+            raise ValueError(
+                f"The rate finder got gamma={gamma}, max_mult={max_mult} and start_lr={start_lr}. "
+                f"The first two must be above 1, and start_lr between 0 and {MAX_LR:g}."
+            )
+        super().__init__(start_lr, gamma)
+        self.max_mult = max_mult
+
+    def _is_over(self) -> bool:
+        return rules.has_diverged(self.losses, self.max_mult) or self._rate > MAX_LR
+
+    def estimate(self) -> tuple[float | None, str]:
+        """The rate that the curve points to, and the reason in words."""
+        rate, reason = rules.turning_rate(self.lrs, self.losses)
+        return None if rate is None else rate * self._allowance, reason
+
+
+class LRFinderCB(_Sweep):
+    """Multiply the rate by `gamma` on every optimizer step, end the fit when the loss diverges, and plot it.
+
+    That is at a non-finite loss, or a rise to `max_mult` times the best. The sweep begins at `start_lr`, by default
+    the fit's rate, and leaves `lrs`, `losses`, `figure` and a rough `suggestion`. It trains the model; `lr_find` does
+    not, and also tries its suggestion.
+    """
+
+    suggestion: float | None = None
+
+    def around_fit(self, learn: Learner, run: Run) -> None:
+        self.lrs, self.losses, self.suggestion = [], [], None
+        try:
+            run()
+        except CancelFitException:
+            self._conclude()
+            raise
+        self._conclude()
+
     def _conclude(self) -> None:
-        rate, self.reason = _turning_rate(self.lrs, self.losses)
-        self.suggestion = None if rate is None else rate * self._allowance
-        self.figure = _plot(self.lrs, self.losses, self.suggestion)
+        self.suggestion, self.reason = self.estimate()
+        self.figure = _plot(self.lrs, self.losses, self.suggestion, {})
 
 
-def _plot(lrs: Sequence[float], losses: Sequence[float], suggestion: float | None) -> Figure:
+def _plot(
+    lrs: Sequence[float], losses: Sequence[float], suggestion: float | None, trials: dict[float, float]
+) -> Figure:
     figure, (ax,) = subplots(figsize=(6, 4), layout="constrained")
     finite = [loss for loss in losses if math.isfinite(loss)]
-    ax.plot(lrs[: len(finite)], finite, label="loss")
+    ax.plot(lrs[: len(finite)], finite, label="sweep")
     ax.set(xscale="log", xlabel="learning rate", ylabel="training loss")
+    if trials:
+        ax.plot(list(trials), list(trials.values()), "o", label="short trials at one rate")
     if finite:  # an exploded loss would flatten the rest of the curve
-        low = min(finite)
-        if (span := max(finite[: max(finite.index(low) + 1, MIN_STEPS)]) - low) > 0:
+        high = max(finite[: max(finite.index(min(finite)) + 1, rules.MIN_STEPS)])
+        low = min(filter(math.isfinite, [*finite, *trials.values()]))
+        if (span := high - low) > 0:
             ax.set_ylim(low - 0.1 * span, low + 1.6 * span)
     if suggestion is not None:
         ax.axvline(suggestion, color="tab:red", linestyle="--", label=f"suggested rate {suggestion:.2g}")
-        ax.legend(loc="lower left")
+        ax.legend(loc="upper left")
     ax.grid(alpha=0.3)
     return figure
 
 
 class RateSweep(Picture):
-    """What `lr_find` found: `lrs`, `losses`, `figure`, and a `suggestion`, which is None if the curve shows none."""
+    """What `lr_find` found: `lrs`, `losses`, `figure`, and a `suggestion`, which is None if the curve shows none.
 
-    def __init__(self, finder: LRFinderCB) -> None:
-        super().__init__(finder.figure)
-        self.lrs, self.losses = finder.lrs, finder.losses
-        self.suggestion, self._reason = finder.suggestion, finder.reason
+    `trials` maps each rate that was tried to the loss that it reached.
+    """
+
+    def __init__(self, sweep: _Sweep, suggestion: float | None, reason: str, trials: dict[float, float]) -> None:
+        super().__init__(_plot(sweep.lrs, sweep.losses, suggestion, trials))
+        self.lrs, self.losses, self.trials = sweep.lrs, sweep.losses, trials
+        self.suggestion, self._reason = suggestion, reason
 
     def __repr__(self) -> str:
         verdict = "No rate to suggest" if self.suggestion is None else f"Suggested rate {self.suggestion:.2g}"
@@ -186,19 +186,44 @@ class RateSweep(Picture):
 
 
 def lr_find(
-    learn: Learner, gamma: float = 1.3, max_mult: float = 3, start_lr: float = 1e-5, max_epochs: int = 10
+    learn: Learner,
+    gamma: float = 1.3,
+    max_mult: float = 3,
+    start_lr: float = 1e-5,
+    max_epochs: int = 10,
+    trial_steps: int | None = None,
 ) -> RateSweep:
     """Train from `start_lr`, times `gamma` on each step, until the loss diverges; plot it, and suggest a rate.
 
-    Nothing changes, not even the random state. Schedules, loggers and checkpoints sit the sweep out.
+    The suggestion comes from a few trials of `trial_steps` (by default 32 to 64) at constant rates. With 0 it is read
+    off the sweep alone, which is quicker and can be far too high for a deep model.
+    Nothing changes, not even the random state. Schedules, loggers and checkpoints sit it all out.
     """
     if any(map(nn.parameter.is_lazy, [*learn.model.parameters(), *learn.model.buffers()])):
         raise ValueError(
             "lr_find could not undo its training of lazy layers that have no weights yet. "
             "Run a batch through the model first, as `learn.summary()` does."
         )
-    finder = LRFinderCB(gamma, max_mult, start_lr)
-    with probing(learn, restore_rng=True):
-        learn.fit(max_epochs, valid=False, cbs=finder)
-    announce(result := RateSweep(finder))
+    if trial_steps is not None and trial_steps != 0 and not trial_steps > rules.MIN_STEPS:
+        raise ValueError(
+            f"lr_find got trial_steps={trial_steps}. Give more than {rules.MIN_STEPS}, or 0 for no trials."
+        )
+
+    def run(steps: _Steps) -> None:
+        with probing(learn, restore_rng=True):  # so every trial has the same weights and batches
+            learn.fit(max_epochs, valid=False, cbs=steps)
+
+    def loss_at(rate: float) -> float:
+        run(trial := _Trial(rate, trial_steps or rules.trial_length(length_hint(learn.dls.train))))
+        return trial.final_loss()
+
+    run(sweep := _Sweep(gamma, max_mult, start_lr))
+    rate, reason = sweep.estimate()
+    trials: dict[float, float] = {}
+    if rate is not None and trial_steps != 0 and not isinstance(learn.dls.train, Iterator):  # that cannot start again
+        start = rules.starting_loss(sweep.losses)
+        trials = rules.run_trials(rate, loss_at, start)
+        if (tried := rules.tried_rate(trials, start)) is not None:
+            rate, reason = tried, f"a little below the best of {len(trials)} short trials"
+    announce(result := RateSweep(sweep, rate, reason, trials))
     return result

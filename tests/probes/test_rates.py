@@ -1,4 +1,5 @@
 import math
+import random
 from functools import partial
 
 import matplotlib.pyplot as plt
@@ -11,9 +12,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from miniai.accel import MixedPrecision
 from miniai.augment import MixUpCB
 from miniai.callbacks import CheckpointCB, CSVLoggerCB, EarlyStopCB, GradAccumCB
+from miniai.datasets import DataLoaders, fashion_mnist
 from miniai.init import LSUVCB
 from miniai.learner import Learner, MetricsCB, MomentumLearner, ProgressCB
 from miniai.probes import LRFinderCB, lr_find
+from miniai.probes.rate_rules import run_trials, tried_rate
 from miniai.sgd import OneCycleCB
 from miniai.state import set_seed
 from tests.helpers import On, assert_same_weights, blob_loaders, blobs, in_batches, loaders, mlp
@@ -47,6 +50,51 @@ def test_the_curve_is_that_of_a_plain_loop(capsys):
     assert (ax.get_xscale(), ax.get_xlabel(), ax.get_ylabel()) == ("log", "learning rate", "training loss")
     assert len(plt.get_fignums()) == 1
     assert capsys.readouterr().out == f"{found}\n"
+
+
+def test_each_trial_is_the_start_of_a_plain_fit():
+    found = lr_find(learner(), trial_steps=12)
+    for rate, reached in found.trials.items():
+        model, losses = mlp(), []
+        for x, y in blob_loaders(640, 32).train[:12]:
+            losses.append(F.cross_entropy(model(x), y))
+            model.zero_grad()
+            losses[-1].backward()
+            optim.SGD(model.parameters(), rate).step()
+        assert reached == pytest.approx(sum(losses[9:]).item() / 3, rel=1e-4)
+    best = min(found.trials, key=found.trials.get)
+    assert {best / 2, best * 2} <= set(found.trials) and found.suggestion == pytest.approx(best / 2**0.5)
+
+
+def test_trials_find_the_valley_from_either_side_and_from_beyond_a_cliff():
+    generator = random.Random(0)
+    for _ in range(200):
+        best, cliff = 10 ** generator.uniform(-5, 1), generator.choice([math.inf, 9.5])
+
+        def loss_at(rate, best=best, cliff=cliff):
+            return cliff if rate > 3 * best else abs(math.log2(rate / best))
+
+        trials = run_trials(best * 2 ** generator.uniform(-5, 5), loss_at, start=9)
+        assert best / 2 <= tried_rate(trials, 9) <= best
+    hopeless = run_trials(1.0, lambda rate: 9 + rate, start=9)
+    assert len(hopeless) == 8 and tried_rate(hopeless, 9) is None
+
+
+def test_a_deep_model_that_moves_late_in_the_sweep_trains_at_its_suggestion():
+    def loss_at_suggestion(trial_steps):
+        set_seed(0)
+        layers = [layer for n_in in (784, 48, 48, 48) for layer in (nn.Linear(n_in, 48), nn.ReLU())]
+        model, metrics = nn.Sequential(nn.Flatten(), *layers, nn.Linear(48, 10)), MetricsCB()
+        learn = Learner(model, DataLoaders.from_dd(fashion_mnist(sample=True), 128), F.cross_entropy, cbs=metrics)
+        learn.fit(6, valid=False, lr=learn.lr_find(trial_steps=trial_steps).suggestion)
+        return metrics.history[-1]["loss"]
+
+    assert loss_at_suggestion(None) < 1.7 and not loss_at_suggestion(0) < 2.2  # chance is 2.3
+
+
+def test_a_loader_that_can_be_read_only_once_gets_no_trials():
+    found = lr_find(Learner(mlp(), loaders(iter(blob_loaders(640, 32).train * 9)), F.cross_entropy))
+    assert found.suggestion == lr_find(learner(), trial_steps=0).suggestion and not found.trials
 
 
 @pytest.mark.parametrize(
@@ -94,7 +142,10 @@ def test_groups_keep_their_ratios(own_optimizer):
     if own_optimizer:
         learn.opt, learn.opt_func = groups(list(learn.model.parameters()), 0.03), None
     found = lr_find(learn)
-    torch.testing.assert_close(used, [[lr / 10, lr] for lr in found.lrs[:-1]], rtol=1e-9, atol=0)
+    sweep, trials = used[: len(found.lrs) - 1], used[len(found.lrs) - 1 :]
+    torch.testing.assert_close(sweep, [[lr / 10, lr] for lr in found.lrs[:-1]], rtol=1e-9, atol=0)
+    assert {lr for _, lr in trials} == set(found.trials)
+    assert all(low == pytest.approx(lr / 10) for low, lr in trials)
     if own_optimizer:
         assert [group["lr"] for group in learn.opt.param_groups] == [0.003, 0.03]
         assert not learn.opt.state
@@ -112,7 +163,8 @@ def test_a_step_that_overflows_uses_no_rate():
         MixedPrecision(dtype=torch.float16, init_scale=2.0**22),
         On(after_step=lambda learn: steps.append(learn.iter)),
     ]
-    found = lr_find(learner(cbs=cbs))
+    found = lr_find(learner(cbs=cbs), trial_steps=0)
+    assert not found.trials
     assert steps[0] > 0
     assert len(found.lrs) == len(steps) + 1
 
@@ -169,6 +221,8 @@ def test_errors():
     for settings in ({"gamma": 1}, {"max_mult": 0.5}, {"start_lr": 0}):
         with pytest.raises(ValueError, match="must be above 1"):
             lr_find(learner(), **settings)
+    with pytest.raises(ValueError, match="or 0 for no trials"):
+        lr_find(learner(), trial_steps=-1)
     with pytest.raises(ValueError, match="lazy layers"):
         lr_find(Learner(nn.LazyLinear(3), blob_loaders(), F.cross_entropy))
     with pytest.raises(ValueError, match="which is 0"):
