@@ -114,7 +114,7 @@ def own_copy(x: Any) -> Any:
     """A detached copy of a nest, safe from callbacks that change the batch in place."""
     if not isinstance(x, Tensor):
         return map_tensors(own_copy, x)
-    return x if nn.parameter.is_lazy(x) else x.detach().clone()
+    return x if nn.parameter.is_lazy(x) else (x.detach() if x.requires_grad else x).clone()
 
 
 def from_numpy(x: Any) -> Any:

@@ -76,7 +76,7 @@ class LossList:
         if value.is_cpu and value.ndim == 0 and not self._waiting:
             self._values.append(value.item())
         else:
-            self._waiting.append(value.detach().float().mean())
+            self._waiting.append(own_copy(value) if value.ndim == 0 else value.detach().float().mean())
 
     def read(self) -> list[float]:
         if self._waiting:

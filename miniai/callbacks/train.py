@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from miniai.callback import Callback, CancelFitException, stock
+from miniai.callbacks import shortcuts
 from miniai.replay import graph_safe
 from miniai.tensors import TARGET_KEYS, field, split_batch, unwrapped
 
@@ -64,12 +65,12 @@ class TrainCB(Callback):
     @stock
     def step(self, learn: Learner) -> None:
         """Change the weights."""
-        learn.opt.step()
+        shortcuts.step(learn.opt)
 
     @stock
     def zero_grad(self, learn: Learner) -> None:
         """Forget the gradients."""
-        learn.opt.zero_grad()
+        shortcuts.zero_grad(learn.opt)
 
 
 @lru_cache(maxsize=64)
