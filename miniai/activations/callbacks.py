@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from miniai.activations.hooks import HookFunction, Hooks, as_modules
+from miniai.activations.hooks import HookFunction, Hooks, Record, as_modules
 from miniai.callback import Callback
 from miniai.replay import graph_safe, is_graph_safe
 from miniai.tensors import unwrapped
@@ -114,6 +114,11 @@ class HooksCallback(Callback):
                 self.hookfunc(*args)
 
         self._attach(learn.model, graph_safe(in_chosen_passes) if is_graph_safe(self.hookfunc) else in_chosen_passes)
+
+    def cleanup_epoch(self, learn: Learner) -> None:
+        for hook in self:
+            if isinstance(hook, Record):  # a subclass may attach hooks of its own
+                hook.series.unload()
 
     def cleanup_fit(self, learn: Learner) -> None:
         for hook in vars(self).pop("_attached", ()):

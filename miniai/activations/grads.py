@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 def _norms(tensors: list[Tensor]) -> Tensor:
     norms = torch._foreach_norm([widen(t.coalesce().values() if t.is_sparse else t) for t in tensors])
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).float()
+    device = norms[0].device
+    return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms]).float()
 
 
 def _own_parameters(module: nn.Module) -> list[nn.Parameter]:
@@ -78,11 +79,15 @@ class GradStats(Callback):
             grads = _norms([nothing if w is None or w.grad is None else w.grad for w in weights])
             changes = [nothing.clone() if w is None else w.clone() for w in weights]
             sizes = _norms(changes)
-            trained = torch.stack([nothing if w is None else nothing + 1 for w in weights])
+            one = nothing + 1
+            trained = torch.stack([nothing if w is None else one for w in weights])
         run()
         with torch.no_grad():
             torch._foreach_sub_(changes, [nothing if w is None else w for w in weights])
             self._series.append(torch.cat([grads, _norms(changes), sizes, trained]), self._step)
+
+    def cleanup_epoch(self, learn: Learner) -> None:
+        self._series.unload()
 
     def cleanup_fit(self, learn: Learner) -> None:
         self._parameters = []

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from miniai.activations.hooks import Record
-from miniai.activations.measure import distribution, variation
+from miniai.activations.measure import N_COLUMNS, distribution, variation
 
 _FEATURES_LAST = (nn.Linear, nn.RNNBase, nn.Embedding, nn.LayerNorm, nn.MultiheadAttention)
 _STILL = 1e-5  # of the liveliest unit's variation: GELU and its kin never give exactly zero
@@ -53,17 +52,17 @@ def traits_of(model: nn.Module, modules: list[nn.Module]) -> Iterator[Traits]:
         yield Traits(channels_first, _flat_beyond(module), any(True for _ in module.children()), scalable)
 
 
-def measure(xs: Tensor, traits: Traits, exact: bool) -> tuple[Tensor, Tensor]:
-    """For each of a stack of outputs, a row with the columns of `measure.py`, and which units vary."""
+def measure(xs: Tensor, traits: Traits, exact: bool) -> Tensor:
+    """For each of a stack of outputs, the columns of `measure.py`, and then for each unit 1 if it does not vary."""
     rows, some = distribution(xs, exact)
     change = variation(xs, traits.channels_first)
-    still = change <= change.amax(1, keepdim=True) * _STILL
+    still = (change <= change.amax(1, keepdim=True) * _STILL).float()
     if traits.flat_beyond is None:
         saturated = rows.new_zeros(len(xs))
     else:
         centre, distance = traits.flat_beyond
         saturated = ((some - centre).abs_() > distance).float().mean(1)
-    return torch.cat([rows, torch.stack([change.mean(1), still.float().mean(1), saturated], 1)], 1), ~still
+    return torch.cat([rows, torch.stack([change.mean(1), still.mean(1), saturated], 1), still], 1)
 
 
 class Layer(Record):
@@ -80,28 +79,23 @@ class Layer(Record):
         self.series.settle()
         return self._last_varied
 
-    def add(self, step: int, rows: Tensor, varies: Tensor) -> None:
-        """Keep the result of `measure` on one output."""
-        self.series.settle()
-        self._note(varies)
-        self.series.append(rows[0], step)
+    def add(self, step: int, measured: Tensor) -> None:
+        """Keep what `measure` gave for one output."""
+        self.series.append(measured, step, self._unpack)
 
-    def defer(self, step: int, x: Tensor, measure: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
+    def defer(self, step: int, x: Tensor, measure: Callable[[Tensor], Tensor]) -> None:
         """Keep the copy of a small output, to be measured with later ones."""
-        self.series.defer(x, step, partial(self._rows_of, measure))
+        self.series.defer(x, step, lambda xs: self._unpack(measure(xs)))
 
-    def _rows_of(self, measure: Callable[[Tensor], tuple[Tensor, Tensor]], xs: Tensor) -> Tensor:
-        rows, varies = measure(xs)
-        self._note(varies)
-        return rows
-
-    def _note(self, varies: Tensor) -> None:
-        """Take in which units vary, for the rows that the series is about to get."""
+    def _unpack(self, measured: Tensor) -> Tensor:
+        """Take in which units vary, and return the rows that the series is about to get."""
+        varies = measured[:, N_COLUMNS:] == 0
         done, device = self.series.n_measured, varies.device
         if self._last_varied.shape != varies.shape[1:]:
             self._last_varied = torch.full(varies.shape[1:], done, device=device)
         numbers = torch.arange(done + 1, done + 1 + len(varies), device=device)
         self._last_varied = torch.where(varies, numbers[:, None], self._last_varied.to(device)).amax(0)
+        return measured[:, :N_COLUMNS]
 
     def state_dict(self) -> dict[str, Any]:
         """All that is kept."""

@@ -21,7 +21,7 @@ CHUNK = 2**18  # values that stay in the cache between two operations
 # The columns of a recorded row. `distribution` gives those up to HIST, and `ActivationStats` adds the rest.
 MEAN, STD, HIST = 0, 1, slice(2, 2 + N_BINS)
 STATS: tuple[int | slice, ...] = (MEAN, STD, HIST)  # what `hook.stats` lists
-SIGNAL, DEAD, SATURATED = range(HIST.stop, HIST.stop + 3)
+SIGNAL, DEAD, SATURATED, N_COLUMNS = range(HIST.stop, HIST.stop + 4)
 
 
 def first_tensor(output: Any) -> Tensor | None:

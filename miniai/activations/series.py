@@ -27,32 +27,38 @@ class Series:
     """Rows of equal length, each with the step at which it was taken.
 
     Rows are copied into blocks, as thousands of tiny tensors among large, short-lived ones fragment the heap.
-    The block being filled stays on the rows' device, so only a full block or a read waits for it.
+    Blocks stay on the rows' device until `unload`, so that only that or a read waits for it.
     """
 
     def __init__(self) -> None:
         self.steps = array("q")
         self._blocks: list[Tensor] = []
         self._waiting: list[Tensor] = []
+        self._kind: Any = None  # what those have in common
         self._measure: Callable[[Tensor], Tensor] | None = None
         self.n_measured = 0
 
     def __len__(self) -> int:
         return len(self.steps)
 
-    def append(self, row: Tensor, step: int) -> None:
-        """Add a copy of `row`."""
+    def append(self, row: Tensor, step: int, unpack: Callable[[Tensor], Tensor] = Tensor.detach) -> None:
+        """Add `row`, which nothing else may change. Off the CPU, where each operation is a launch, rows go in together.
+
+        `unpack` maps a stack of what was given to its rows.
+        """
+        if not row.is_cpu:
+            return self.defer(row, step, unpack)
         self.settle()
         self.steps.append(step)
-        self._write(row[None])
+        self._write(unpack(row[None]))
 
     def defer(self, x: Tensor, step: int, measure: Callable[[Tensor], Tensor]) -> None:
         """Add the row of `x`, to be worked out with others by the next read. `measure` maps a stack to its rows."""
-        if self._waiting and (x.shape != self._waiting[0].shape or x.dtype != self._waiting[0].dtype):
+        if (kind := (x.shape, x.dtype, x.device)) != self._kind:
             self.settle()
         self.steps.append(step)
         self._waiting.append(x)
-        self._measure = measure
+        self._kind, self._measure = kind, measure
         if len(self._waiting) >= min(MAX_WAITING // x.numel(), BLOCK):
             self.settle()
 
@@ -74,14 +80,20 @@ class Series:
         n = min(len(rows), BLOCK - place)
         self._blocks[-1][place : place + n] = rows[:n]
         self.n_measured += n
-        if place + n == BLOCK:
-            self._blocks[-1] = self._blocks[-1].cpu()
         if n < len(rows):
             self._write(rows[n:])
 
+    def unload(self) -> None:
+        """Work out the deferred rows, and move the full blocks to the CPU."""
+        self.settle()
+        for i in reversed(range(self.n_measured // BLOCK)):
+            if self._blocks[i].is_cpu:
+                break
+            self._blocks[i] = self._blocks[i].cpu()
+
     def table(self, start: int = 0) -> Tensor:
         """A copy of the rows from `start` on, on the CPU."""
-        self.settle()
+        self.unload()
         blocks = enumerate(self._blocks[start // BLOCK :], start // BLOCK)
         parts = [block[max(start - i * BLOCK, 0) : len(self) - i * BLOCK].cpu() for i, block in blocks]
         return torch.cat(parts) if parts else torch.zeros(0, 0)

@@ -97,10 +97,13 @@ class ActivationStats(HooksCallback):
         self._fresh = not any(is_trained(module) for module in learn.model.modules())
         self._grads = next((cb for cb in learn.cbs if isinstance(cb, GradStats)), None)
 
+    def cleanup_epoch(self, learn: Learner) -> None:
+        super().cleanup_epoch(learn)
+        self._losses.unload()
+        self._inputs.unload()
+
     def cleanup_fit(self, learn: Learner) -> None:
         super().cleanup_fit(learn)
-        for layer in self.hooks:
-            layer.series.settle()  # frees the copies
         self._grads = copy.copy(self._grads)  # the record of this fit, also if the GradStats goes on to another
 
     def before_batch(self, learn: Learner) -> None:
@@ -134,7 +137,7 @@ class ActivationStats(HooksCallback):
         if worth_deferring(x):
             hand_over(lambda x: series.defer(x, self._step, rows_of), set_aside(x))
         else:
-            hand_over(lambda rows: series.append(rows[0], self._step), rows_of(x[None]))
+            hand_over(lambda row: series.append(row, self._step), rows_of(x[None])[0])
 
     @graph_safe
     def _on_output(self, hook: Hook, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -146,13 +149,13 @@ class ActivationStats(HooksCallback):
         # A container mostly returns the very tensor that its last child did.
         version = None if x.is_inference() else x._version
         if not (traits.wraps and self._latest and self._latest[0]() is x and self._latest[1] == version):
-            kept = (set_aside(real(x)),) if worth_deferring(x) else measured(real(x)[None])
+            kept = set_aside(real(x)) if worth_deferring(x) else measured(real(x)[None])[0]
             self._latest = weakref.ref(x), version, measured, kept
         measured, kept = self._latest[2:]
         if worth_deferring(x):
-            hand_over(lambda x: self._layer(hook, call).defer(self._step, x, measured), *kept)
+            hand_over(lambda x: self._layer(hook, call).defer(self._step, x, measured), kept)
         else:
-            hand_over(lambda *result: self._layer(hook, call).add(self._step, *result), *kept)
+            hand_over(lambda row: self._layer(hook, call).add(self._step, row), kept)
 
     def _on_every_nth_output(self, *args: Any) -> None:
         """Not `graph_safe`: a replay would repeat one batch's choice of whether to record."""

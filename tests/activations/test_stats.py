@@ -288,7 +288,7 @@ def test_an_output_gets_the_same_bits_in_any_stack(shape, threads):
         xs = torch.randn(min(MAX_WAITING // math.prod(shape), 70), *shape) * 3 + 1
         for channels_first in (True, False):
             traits = Traits(channels_first, (0.0, 0.97), False, True)
-            for f in (partial(lambda t, xs: torch.cat(measure(xs, t, False), 1), traits), mean_and_spread):
+            for f in (partial(measure, traits=traits, exact=False), mean_and_spread):
                 for size in (1, 2, 5):
                     parts = torch.cat([f(part.clone()) for part in xs.split(size)])
                     torch.testing.assert_close(parts, f(xs), rtol=0, atol=0, equal_nan=True)
