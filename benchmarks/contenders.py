@@ -109,30 +109,47 @@ def compiled(job: Job) -> None:
     plain(job, lambda model: eager_step(torch.compile(model, mode=mode, dynamic=False)))
 
 
-def graph_step(model: nn.Module) -> Callable[[Tensor, Tensor], Any]:
-    """A step from a hand-written CUDA graph for each mode and shape, with no check and no copy of its results."""
-    eager, graphs, parameters = eager_step(model), {}, list(model.parameters())
+def _capture(model: nn.Module, x: Tensor, y: Tensor) -> tuple[Any, ...]:
+    """A CUDA graph of one step, with its inputs, its results and the gradients that it writes."""
+    step, inputs, graph, side = eager_step(model), (x.clone(), y.clone()), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    model.zero_grad()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(*inputs)
+    torch.cuda.current_stream().wait_stream(side)
+    model.zero_grad()
+    with torch.cuda.graph(graph):
+        preds, _, loss = step(*inputs)
+    return graph, *inputs, preds, loss, [parameter.grad for parameter in model.parameters()]
 
-    def step(x: Tensor, y: Tensor) -> Any:
-        key = model.training, x.shape
-        if key not in graphs:
-            inputs, graph, side = (x.clone(), y.clone()), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                eager(*inputs)
-            torch.cuda.current_stream().wait_stream(side)
-            model.zero_grad()
-            with torch.cuda.graph(graph):
-                outputs = eager(*inputs)
-            graphs[key] = graph, inputs, outputs, [p.grad for p in parameters]
-        graph, inputs, outputs, gradients = graphs[key]
-        torch._foreach_copy_(inputs, (x, y))
-        graph.replay()
-        for parameter, gradient in zip(parameters, gradients):
-            parameter.grad = gradient
-        return outputs
 
-    return step
+def hand_written_graph(job: Job) -> None:
+    """A graph for each mode and shape, with no check, no copy of the gradients, and metrics once a pass."""
+    opt, accuracy, graphs = job.optimizer(), MulticlassAccuracy(device=torch.device(job.device)), {}
+    schedule = job.schedule(opt)
+    for _ in range(job.epochs):
+        for training, loader in ((True, job.dls.train), (False, job.dls.valid)):
+            job.model.train(training)
+            kept, size = [], None
+            with torch.set_grad_enabled(training):
+                for x, y in loader:
+                    if x.shape[0] != size:
+                        if (training, size := x.shape[0]) not in graphs:
+                            graphs[training, size] = _capture(job.model, x, y)
+                        graph, graph_x, graph_y, preds, loss, gradients = graphs[training, size]
+                        for parameter, gradient in zip(job.model.parameters(), gradients):
+                            parameter.grad = gradient
+                    graph_x.copy_(x)
+                    graph_y.copy_(y)
+                    graph.replay()
+                    kept.append((preds.clone(), y, loss * size))
+                    if training:
+                        opt.step()
+                        schedule.step()
+            all_preds, targets, losses = zip(*kept)
+            accuracy.reset().update(torch.cat(all_preds), torch.cat(targets))
+            float(accuracy.compute()), float(torch.stack(losses).sum() / accuracy.num_total)
+        job.end_epoch()
 
 
 def with_lightning(job: Job) -> None:

@@ -14,7 +14,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from benchmarks.contenders import CONTENDERS, Job, graph_step, plain, with_miniai
+from benchmarks.contenders import CONTENDERS, Job, hand_written_graph, with_miniai
 from benchmarks.harness import print_table, small_cnn
 from miniai import ActivationStats, DataLoaders, fashion_mnist_arrays, set_seed
 from miniai.baselines.models import resnet
@@ -65,7 +65,7 @@ def measure(
                 run(job)
             epochs[contender].append([end - start for start, end in pairwise(job.marks)])
     steady = {key: statistics.median(t for times in runs for t in times[1:]) for key, runs in epochs.items()}
-    return {key: (max(runs[0][0] - steady[key], 0.0), steady[key]) for key, runs in epochs.items()}
+    return {key: (max(sum(runs[0]) - len(runs[0]) * steady[key], 0.0), steady[key]) for key, runs in epochs.items()}
 
 
 def main() -> None:
@@ -74,7 +74,8 @@ def main() -> None:
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[64, 1024])
     parser.add_argument("--without", nargs="+", default=[], choices=list(CONTENDERS)[1:])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=3)
+    # A short last batch gets its graph in the fourth epoch.
+    parser.add_argument("--epochs", type=int, default=9 if torch.cuda.is_available() else 3)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     contenders = {name: run for name, run in CONTENDERS.items() if name not in options.without}
@@ -82,7 +83,7 @@ def main() -> None:
     once = argparse.Namespace(rounds=1, epochs=2, device=options.device)
     measure("mlp", 1024, {name: run for name, run in contenders.items() if name != "torch.compile"}, once)
     if options.device == "cuda":
-        contenders["hand-written graph"] = partial(plain, make_step=graph_step)
+        contenders["hand-written graph"] = hand_written_graph
         contenders["miniai with statistics"] = lambda job: with_miniai(
             job, ActivationStats(mods=list(job.model.children())[:4])
         )
@@ -98,7 +99,7 @@ def main() -> None:
 
     print(f"On {options.device}. A steady epoch: miniai's seconds, and each peer's time as a multiple of that.")
     print_table(["model", "batch", *contenders], rows())
-    print("\nSet-up: the seconds by which the first epoch, with all construction, exceeds a steady one.")
+    print("\nSet-up: the seconds by which the first fit, with all construction, exceeds as many steady epochs.")
     print_table(["model", "batch", *contenders], set_ups)
 
 
