@@ -12,11 +12,12 @@ from torch import Tensor
 
 from miniai.accel import safety
 from miniai.accel.cuda import CudaRecorder
+from miniai.accel.graph import Graph, results
 from miniai.accel.safety import Conditions, Unsafe
 from miniai.callback import Callback, Run, say
-from miniai.callbacks.grads import CarriedGradients, add_gradients, trained_parameters
+from miniai.callbacks.grads import CarriedGradients, trained_parameters
 from miniai.replay import recording
-from miniai.tensors import device_of, map_tensors, own_copy, tensors_in
+from miniai.tensors import device_of, tensors_in
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
@@ -25,45 +26,6 @@ REHEARSALS = 2  # traced steps that must agree, after one plain step in which li
 FIRST_RECHECK = 1000  # besides the first step of each pass, this one is traced again, and so on at every doubling
 MAX_KINDS = 64
 MAX_NEW_IN_A_ROW = 16
-
-
-def _results(learn: Learner, run: Run) -> dict[str, Any]:
-    """Call `run`, and return the attributes that it set on `learn`, cut loose from autograd."""
-    before = dict(vars(learn))
-    run()
-    changed = {name: value for name, value in vars(learn).items() if name not in before or before[name] is not value}
-    return map_tensors(Tensor.detach, changed)
-
-
-class Graph:
-    """One recorded step, with the buffers that it reads and writes."""
-
-    def __init__(self, learn: Learner, run: Run, recorder: Any, leaves: list[Tensor]) -> None:
-        attributes, carried = dict(vars(learn)), CarriedGradients(leaves)
-        learn.batch = own_copy(learn.batch)
-        self._inputs = list(tensors_in(learn.batch))
-        self._outputs: dict[str, Any] = {}
-        try:
-            with recording() as self._handovers:
-                self._replay = recorder.capture(lambda: self._outputs.update(_results(learn, run)))
-            self._leaves = [leaf for leaf in leaves if leaf.grad is not None]
-            self._gradients: list[Any] = [leaf.grad for leaf in self._leaves]
-        finally:
-            carried.put_back(keep_new=False)
-            vars(learn).update(attributes)
-
-    def replay(self, learn: Learner) -> None:
-        """Do the step on `learn.batch`. Only copies are handed out, as the next replay overwrites the buffers."""
-        for buffer, tensor in zip(self._inputs, tensors_in(learn.batch)):
-            buffer.copy_(tensor)
-        self._replay()
-        for name, value in self._outputs.items():
-            setattr(learn, name, own_copy(value))
-        if self._gradients:
-            needs_copies = any(leaf.grad is None for leaf in self._leaves)
-            add_gradients(self._leaves, torch._foreach_mul(self._gradients, 1) if needs_copies else self._gradients)
-        for keep, tensors in self._handovers:
-            keep(*map(own_copy, tensors))
 
 
 @dataclass
@@ -78,6 +40,7 @@ class Kind:
     is_eager: bool = False
     operators: Counter[Any] | None = None
     leaves: list[Tensor] = field(default_factory=list)
+    host_reads: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # each with the value that it had
     graph: Graph | None = None
 
 
@@ -134,6 +97,9 @@ class CudaGraphCB(Callback):
         kind = self._kind(learn)
         if kind is None or kind.is_eager:
             return self._eagerly(learn, run)
+        if not all(torch.equal(tensor, value) for tensor, value in kind.host_reads):
+            self._give_up(learn, f"the step reads a changing tensor on the CPU (move it to {self._recorder.device})")
+            return run()
         kind.steps += 1
         is_due = kind.rehearsals < REHEARSALS or kind.steps >= kind.recheck_at or not self._pass_is_checked
         if kind.steps > 1 and is_due:
@@ -176,7 +142,7 @@ class CudaGraphCB(Callback):
 
     def _eagerly(self, learn: Learner, run: Run) -> None:
         # A loss that a callback keeps would hold autograd nodes of this stream, which break a later capture.
-        vars(learn).update(_results(learn, run))
+        vars(learn).update(results(learn, run))
 
     def _rehearse(self, learn: Learner, run: Run, kind: Kind) -> None:
         """Do a real step under watch. What it shows to be unsafe ends all replays of this fit."""
@@ -186,7 +152,7 @@ class CudaGraphCB(Callback):
         try:
             with self._recorder.rehearsal(), recording() as handovers:
                 try:
-                    operators = safety.trace(lambda: outputs.update(_results(learn, run)), device)
+                    operators, kind.host_reads = safety.trace(lambda: outputs.update(results(learn, run)), device)
                 finally:
                     kind.leaves = [*dict.fromkeys(parameters + safety.autograd_leaves(learn.loss))] if outputs else []
                     vars(learn).update(outputs)

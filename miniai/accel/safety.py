@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _HOOK_KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _PLAIN = (bool, int, float, str, type(None))
+_AUTOGRAD_FACTS = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Unsafe(Exception):
@@ -119,60 +120,91 @@ class Conditions:
         tables: list[Any] = _global_hook_tables()
         for module in _modules(learn):
             tables += [vars(module), module._modules, module._parameters, module._buffers, *hook_tables(module)]
-        self._views = [table.values() for table in tables]  # these follow their dictionaries
+        self._empty = [table for table in tables if not table]  # most of them, and quicker to check
+        self._views = [table.values() for table in tables if table]  # these follow their dictionaries
         self._objects = self._look_at_objects(learn)
         self._tensors = [x for x in self._objects if isinstance(x, Tensor) and not nn.parameter.is_lazy(x)]
         self._facts = self._look_at_facts(learn)
-        self.key = (*(x if isinstance(x, _PLAIN) else id(x) for x in self._objects), *self._facts)
+        self._hook_tables = [table for facts in self._facts[-1] for table in facts[1:] if table is not None]
+        self._hooks = [tuple(table) for table in self._hook_tables]
+        objects = (x if isinstance(x, _PLAIN) else id(x) for x in self._objects)
+        tensors = [(needs, *(hooks or ()), *(later or ())) for needs, hooks, later in self._facts[-1]]
+        self.key = (*map(len, tables), *objects, *self._facts[:-1], *tensors)
 
     def _look_at_objects(self, learn: Learner) -> list[Any]:
         return [learn.model, learn.loss_func, *learn.cbs, *chain.from_iterable(self._views)]
 
     def _look_at_facts(self, learn: Learner) -> list[Any]:
-        tensors = [
-            (t.data_ptr(), t.requires_grad, *(t._backward_hooks or ()), *(t._post_accumulate_grad_hooks or ()))
-            for t in self._tensors
-        ]
-        return [learn.training, learn.n_inp, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), *tensors]
+        modes = learn.training, learn.n_inp, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+        return [modes, tuple(map(Tensor.data_ptr, self._tensors)), list(map(_AUTOGRAD_FACTS, self._tensors))]
 
     def hold(self, learn: Learner) -> bool:
         """Whether nothing has changed. This runs on every batch."""
         objects = self._look_at_objects(learn)
-        same_objects = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
-        return same_objects and self._facts == self._look_at_facts(learn)
+        return (
+            len(objects) == len(self._objects)
+            and all(map(operator.is_, objects, self._objects))
+            and not any(self._empty)
+            and self._facts == self._look_at_facts(learn)
+            and self._hooks == list(map(tuple, self._hook_tables))
+        )
 
 
 class _Operators(TorchDispatchMode):
-    """Counts the operators that run, with the arguments that are not tensors."""
+    """Counts the operators that run, with the arguments that are not tensors, and notes tensors off the device."""
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
+        self.device = device
         self.counts: Counter[Any] = Counter()
+        self.elsewhere: dict[int, Tensor] = {}  # by the address of their memory, which this keeps from being reused
+        self.host_reads: list[tuple[Tensor, Tensor]] = []
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # so that a compiled model stays compiled while it is watched
 
+    def _new_elsewhere(self, values: list[Any]) -> Iterator[Tensor]:
+        for t in values:
+            is_elsewhere = isinstance(t, Tensor) and t.device != self.device and t.layout == torch.strided
+            if is_elsewhere and (address := t.untyped_storage().data_ptr()) not in self.elsewhere:
+                yield self.elsewhere.setdefault(address, t)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "aten" and op is not torch.ops.aten.detach.default:
-            numbers = [x for x in (*args, *(kwargs or {}).values()) if not isinstance(x, Tensor)]
-            self.counts[op, repr([x for x in leaves(numbers) if isinstance(x, _PLAIN)])] += 1
-        return op(*args, **(kwargs or {}))
+        if op.namespace != "aten" or op is torch.ops.aten.detach.default:
+            return op(*args, **(kwargs or {}))
+        given = _flat([*args, *(kwargs or {}).values()])
+        if op is torch.ops.aten.lift_fresh.default and args[0].is_cpu:  # torch.tensor() of Python numbers
+            given = [repr(args[0].tolist())]
+        self.counts[op, repr([x for x in given if isinstance(x, _PLAIN)])] += 1
+        self.host_reads += [(t, t.clone()) for t in self._new_elsewhere(given) if t.is_cpu]
+        result = op(*args, **(kwargs or {}))
+        list(self._new_elsewhere(_flat([result])))  # what the step makes is not read from outside it
+        return result
 
 
-def trace(run: Callable[[], Any], device: torch.device) -> Counter[Any]:
-    """Call `run` and count its operators. Veto draws from a random generator on the host."""
+def _flat(values: list[Any]) -> list[Any]:
+    return [x for value in values for x in (value if isinstance(value, (list, tuple)) else (value,))]
+
+
+def trace(run: Callable[[], Any], device: torch.device) -> tuple[Counter[Any], list[tuple[Tensor, Tensor]]]:
+    """Call `run`, count its operators, and list the tensors on the CPU that it reads, each with its value.
+
+    A recording holds those values as constants. Vetoes other devices, and draws from a random generator on the host.
+    """
     before = rng_state()
-    with _Operators() as operators:
+    with _Operators(device) as operators:
         run()
     after = rng_state()
     if before["python"] != after["python"] or before["numpy"] != after["numpy"]:
         raise Unsafe("the step draws from Python's or numpy's random generator")
     if device.type != "cpu" and not torch.equal(before["torch"], after["torch"]):
         raise Unsafe("the step draws from torch's random generator on the CPU")
-    return operators.counts
+    for other in {t.device for t in operators.elsewhere.values() if not (t.is_cpu or t.is_meta)}:
+        raise Unsafe(f"the step uses {other} as well as {device}")
+    return operators.counts, operators.host_reads
 
 
 def check_same_operators(first: Counter[Any], second: Counter[Any]) -> None:

@@ -15,30 +15,35 @@ from miniai.accel import CudaGraphCB
 
 def raw(t):
     """The same memory, with no autograd history or version counter."""
-    return torch.empty(0, dtype=t.dtype).set_(t.untyped_storage(), t.storage_offset(), t.shape, t.stride())
+    return t.detach().new_empty(0).set_(t.untyped_storage(), t.storage_offset(), t.shape, t.stride())
 
 
 def memory(t):
-    return torch.empty(0, dtype=torch.uint8).set_(t.untyped_storage())
+    return torch.empty(0, dtype=torch.uint8, device=t.device).set_(t.untyped_storage())
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, device):
         super().__init__()
+        self.device = device
         self.calls, self.before, self.made = [], {}, {}
 
     @classmethod
     def ignore_compile_internals(cls):
         return True
 
+    def as_recorded(self, t):
+        return raw(t) if t.device == self.device else t.clone()  # a kernel takes a CPU scalar by value
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
+        reads = op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+        if reads and args[0].device == self.device:
             raise RuntimeError("operation not permitted when stream is capturing")
         for t in tree_leaves((args, kwargs)):
             if isinstance(t, torch.Tensor) and t.untyped_storage().data_ptr() not in self.made | self.before:
                 self.before[t.untyped_storage().data_ptr()] = memory(t), memory(t).clone()
-        inputs = tree_map_only(torch.Tensor, raw, (args, kwargs))
+        inputs = tree_map_only(torch.Tensor, self.as_recorded, (args, kwargs))
         result = op(*args, **kwargs)
         outputs = [raw(t) if isinstance(t, torch.Tensor) else None for t in tree_leaves(result)]
         for t in outputs:
@@ -56,14 +61,15 @@ class Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
-    device = torch.device("cpu")
+    def __init__(self, device):
+        self.device = device
 
     @contextmanager
     def rehearsal(self):
         yield
 
     def capture(self, run):
-        tape = Tape()
+        tape = Tape(self.device)
         try:
             with torch.random.fork_rng([]), tape:
                 run()
@@ -77,4 +83,4 @@ class TapeRecorder:
 
 class EmulatedGraphCB(CudaGraphCB):
     def recorder_for(self, device):
-        return TapeRecorder()
+        return TapeRecorder(device)

@@ -40,7 +40,7 @@ def fit(device, cbs, kind=Learner, opt_func=optim.AdamW, extra=lambda self, x: x
     dls = DataLoaders.from_tensors((x[:44], y[:44]), (x[44:], y[44:]), 8, device=device)  # the last batch is short
     layers = [nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(0.2), Flatten(), nn.Linear(64, 3)]
     cbs = [DeviceCB(device), MetricsCB(accuracy=MulticlassAccuracy()), ProgressCB(), *cbs]
-    learn = kind(nn.Sequential(*layers, Extra(extra)), dls, F.cross_entropy, 0.02, cbs, opt_func)
+    learn = kind(nn.Sequential(*layers, Extra(extra)).to(device), dls, F.cross_entropy, 0.02, cbs, opt_func)
     learn.fit(epochs)
     return learn
 
