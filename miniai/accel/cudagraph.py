@@ -181,7 +181,7 @@ class CudaGraphCB(Callback):
             say(
                 learn,
                 "CudaGraphCB: a Python number in the step has changed, so it is recorded anew. That is checked only at "
-                "the start of a pass: keep a number that changes more often in a tensor or a module's attribute.",
+                "the start of a pass: keep one that changes more often in a device tensor or a module's attribute.",
             )
         self._has_changed = True
 
