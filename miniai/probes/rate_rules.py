@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 MIN_STEPS = 5  # fewer cannot tell a rise from the noise between batches
 SHARE_OF_FALL = 0.95
-MAX_TRIALS = 8
+MAX_HALVINGS, MAX_DOUBLINGS = 7, 20  # on a trained model the loss may improve all the way down to a rate of 0
 SHORTEST_TRIAL, LONGEST_TRIAL = 32, 64
 CAUTION = math.sqrt(2)  # a longer fit wants a lower rate than a trial does
 
@@ -70,6 +70,12 @@ def lag_allowance(learn: Learner, group: dict[str, Any]) -> float:
     return max(1 - momentum, 0.01) ** (0.45 if like_adam else 0.68)
 
 
+def hopeless_loss(swept: Sequence[float]) -> float:
+    """A loss far past any that a fit recovers from, and far short of an overflow."""
+    first = swept[:MIN_STEPS]
+    return 100 * max(*map(abs, first), _noise(first))
+
+
 def trial_length(n_batches: int | None) -> int:
     """The steps of a trial: within bounds a quarter of an epoch, so that all trials together take about one."""
     return min(max(n_batches // 4, SHORTEST_TRIAL), LONGEST_TRIAL) if n_batches else LONGEST_TRIAL
@@ -77,24 +83,18 @@ def trial_length(n_batches: int | None) -> int:
 
 def run_trials(rate: float, loss_at: Callable[[float], float], start: float) -> dict[float, float]:
     """Halve and double `rate` until the lowest loss is below `start` and has a trial on each side."""
-    trials: dict[float, float] = {}
-    while len(trials) < MAX_TRIALS:
-        trials[rate] = loss_at(rate)
-        best = _best(trials, start)
-        if best is None or best == min(trials):
-            rate = min(trials) / 2
-        elif best == max(trials):
-            rate = best * 2
+    losses = {0: loss_at(rate)}  # by the number of doublings
+    while True:
+        best, low, high = min(losses, key=losses.__getitem__), min(losses), max(losses)
+        if low < best == high < MAX_DOUBLINGS:
+            k = high + 1
+        elif (best == low or losses[best] >= start) and low > -MAX_HALVINGS:
+            k = low - 1
         else:
-            break
-    return dict(sorted(trials.items()))
+            return {rate * 2**k: loss for k, loss in sorted(losses.items())}
+        losses[k] = loss_at(rate * 2**k)
 
 
-def _best(trials: dict[float, float], start: float) -> float | None:
-    return min((rate for rate, loss in trials.items() if loss < start), key=trials.__getitem__, default=None)
-
-
-def tried_rate(trials: dict[float, float], start: float) -> float | None:
-    """The rate that trials point to. There is none if no trial lowered the loss, or the rate made no difference."""
-    best = _best(trials, start)
-    return None if best is None or len(set(trials.values())) == 1 else best / CAUTION
+def tried_rate(trials: dict[float, float]) -> float | None:
+    """The rate that trials point to. There is none if the rate made no difference."""
+    return min(trials, key=trials.__getitem__) / CAUTION if len(set(trials.values())) > 1 else None

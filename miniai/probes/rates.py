@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -83,20 +84,35 @@ class _Steps(Callback):
             raise CancelFitException
 
 
-class _Trial(_Steps):
-    """A short fit at one rate."""
+class _ReadOnce(Exception):
+    """The training loader is a stream, which trials would use up."""
 
-    def __init__(self, rate: float, n_steps: int) -> None:
+
+class _Trial(_Steps):
+    """A short fit at one rate, after a sweep that had the losses `swept`."""
+
+    def __init__(self, rate: float, n_steps: int, swept: list[float]) -> None:
         super().__init__(rate, 1.0)
-        self.n_steps = n_steps
+        self.n_steps, self._first, self._ceiling = n_steps, swept[0], rules.hopeless_loss(swept)
+
+    def around_batches(self, learn: Learner, run: Run) -> None:
+        self._has_length, batch = length_hint(learn.dl) is not None, getattr(learn, "batch", None)
+        try:
+            run()
+        except ValueError as error:
+            if getattr(learn, "batch", None) is batch:  # the pass gave none
+                raise _ReadOnce from error
+            raise
 
     def _is_over(self) -> bool:
-        return len(self.losses) >= self.n_steps
+        if not (self._has_length or math.isclose(self.losses[0], self._first, rel_tol=1e-5)):
+            raise _ReadOnce
+        return len(self.losses) >= self.n_steps or self.losses[-1] > self._ceiling
 
     def final_loss(self) -> float:
         """The mean over the last quarter, or infinity if it diverged."""
         last = self.losses[3 * len(self.losses) // 4 :]
-        return fmean(last) if last and math.isfinite(last[-1]) else math.inf
+        return fmean(last) if last and -math.inf < last[-1] <= self._ceiling else math.inf
 
 
 class _Sweep(_Steps):
@@ -214,16 +230,17 @@ def lr_find(
             learn.fit(max_epochs, valid=False, cbs=steps)
 
     def loss_at(rate: float) -> float:
-        run(trial := _Trial(rate, trial_steps or rules.trial_length(length_hint(learn.dls.train))))
+        n_steps = trial_steps or rules.trial_length(length_hint(learn.dls.train))
+        run(trial := _Trial(rate, n_steps, sweep.losses))
         return trial.final_loss()
 
     run(sweep := _Sweep(gamma, max_mult, start_lr))
     rate, reason = sweep.estimate()
     trials: dict[float, float] = {}
-    if rate is not None and trial_steps != 0 and not isinstance(learn.dls.train, Iterator):  # that cannot start again
-        start = rules.starting_loss(sweep.losses)
-        trials = rules.run_trials(rate, loss_at, start)
-        if (tried := rules.tried_rate(trials, start)) is not None:
-            rate, reason = tried, f"a little below the best of {len(trials)} short trials"
+    if rate is not None and trial_steps != 0:
+        with suppress(_ReadOnce):
+            trials = rules.run_trials(rate, loss_at, rules.starting_loss(sweep.losses))
+    if (tried := rules.tried_rate(trials)) is not None:
+        rate, reason = tried, f"a little below the best of {len(trials)} short trials"
     announce(result := RateSweep(sweep, rate, reason, trials))
     return result

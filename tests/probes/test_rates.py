@@ -74,10 +74,10 @@ def test_trials_find_the_valley_from_either_side_and_from_beyond_a_cliff():
         def loss_at(rate, best=best, cliff=cliff):
             return cliff if rate > 3 * best else abs(math.log2(rate / best))
 
-        trials = run_trials(best * 2 ** generator.uniform(-5, 5), loss_at, start=9)
-        assert best / 2 <= tried_rate(trials, 9) <= best
-    hopeless = run_trials(1.0, lambda rate: 9 + rate, start=9)
-    assert len(hopeless) == 8 and tried_rate(hopeless, 9) is None
+        trials = run_trials(best * 2 ** generator.uniform(-15, 5), loss_at, start=9)
+        assert best / 2 <= tried_rate(trials) <= best
+    harmful = run_trials(1.0, lambda rate: 9 + rate, start=9)
+    assert len(harmful) == 8 and tried_rate(harmful) < 2**-7  # as on a trained model, where every rate does harm
 
 
 def test_a_deep_model_that_moves_late_in_the_sweep_trains_at_its_suggestion():
@@ -92,9 +92,44 @@ def test_a_deep_model_that_moves_late_in_the_sweep_trains_at_its_suggestion():
     assert loss_at_suggestion(None) < 1.7 and not loss_at_suggestion(0) < 2.2  # chance is 2.3
 
 
-def test_a_loader_that_can_be_read_only_once_gets_no_trials():
-    found = lr_find(Learner(mlp(), loaders(iter(blob_loaders(640, 32).train * 9)), F.cross_entropy))
-    assert found.suggestion == lr_find(learner(), trial_steps=0).suggestion and not found.trials
+class Stream:
+    def __init__(self, n):
+        self.rest = iter(in_batches(blobs(32 * n), 32))
+
+    def __iter__(self):
+        yield from iter(partial(next, self.rest, None), None)
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return 100
+
+
+def test_a_stream_gets_no_trials_and_loses_only_the_sweeps_batches():
+    def find(train, **settings):
+        return lr_find(Learner(mlp(), loaders(train), F.cross_entropy), **settings)
+
+    expected = find(Stream(100), trial_steps=0)
+    for train in (Stream(100).rest, SizedStream(100), stream := Stream(100)):
+        found = find(train)
+        assert found.suggestion == expected.suggestion and not found.trials
+    assert len(list(stream)) == 100 - len(expected.losses) - 1
+
+
+def test_a_loader_with_no_length_that_starts_again_gets_trials():
+    class Unsized:
+        def __iter__(self):
+            return iter(blob_loaders(640, 32).train)
+
+    found = lr_find(Learner(mlp(), loaders(Unsized()), F.cross_entropy))
+    assert found.trials and found.trials == lr_find(learner(), trial_steps=64).trials
+
+
+def test_a_trial_that_diverges_ends_before_it_overflows():
+    x, seen = blobs(640)[0] * 10, []
+    dls, watch = loaders(in_batches((x, x[:, :1]), 32)), On(after_loss=lambda learn: seen.append(learn.loss.item()))
+    found = lr_find(Learner(nn.Linear(6, 1), dls, F.mse_loss, cbs=watch), gamma=2, trial_steps=200)
+    assert math.inf in found.trials.values() and max(seen) < 1e6
 
 
 @pytest.mark.parametrize(
