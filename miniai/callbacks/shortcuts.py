@@ -6,17 +6,34 @@ Whatever is overridden, hooked or unusual goes to the optimizer's own method. Th
 
 from __future__ import annotations
 
+from functools import lru_cache
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import optim
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+_TORCHS_FILES = (str(Path(optim.__file__).parent), str(Path(torch.__file__).with_name("_compile.py")))
+
+
+@lru_cache(maxsize=16)
+def _is_torchs(f: Any, name: str) -> bool:
+    """Whether `f` is torch's function `name`, inside none but torch's own wrappers."""
+    if not (isinstance(f, FunctionType) and f.__code__.co_filename.startswith(_TORCHS_FILES)):
+        return False
+    return _is_torchs(f.__wrapped__, name) if hasattr(f, "__wrapped__") else f.__qualname__ == name
+
+
+def _may_skip(method: Any, name: str) -> bool:
+    f = getattr(method, "__func__", method)
+    return isinstance(f, FunctionType) and _is_torchs(f, name) and not torch.autograd._profiler_enabled()
+
 
 def zero_grad(opt: Any) -> None:
     """Do `opt.zero_grad()`."""
-    method = opt.zero_grad
-    if getattr(method, "__func__", None) is not optim.Optimizer.zero_grad:
+    if not _may_skip(method := opt.zero_grad, "Optimizer.zero_grad"):
         return method()
     for group in method.__self__.param_groups:
         for parameter in group["params"]:
@@ -38,13 +55,11 @@ def step(opt: Any) -> None:
 
 
 def _is_plain_adam(opt: Any) -> bool:
-    if type(opt) not in (optim.Adam, optim.AdamW) or torch.autograd._profiler_enabled():
+    if type(opt) not in (optim.Adam, optim.AdamW) or hasattr(opt, "found_inf") or hasattr(opt, "grad_scale"):
         return False
-    own = vars(opt).get("step")
-    only_scheduled = hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is type(opt).step
     hooked = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or opt._optimizer_step_post_hooks
     before = opt._optimizer_step_pre_hooks.values()
-    return (own is None or only_scheduled) and not hooked and all(hasattr(hook, "only_fuses") for hook in before)
+    return not hooked and all(hasattr(hook, "only_fuses") for hook in before) and _may_skip(opt.step, "Adam.step")
 
 
 def _fused_lists(opt: Any, group: dict[str, Any]) -> tuple[list[Any], ...] | None:

@@ -18,8 +18,8 @@ from tests.helpers import On, assert_same_weights, blob_loaders, mlp, needs_cuda
 @pytest.fixture
 def torchs_steps(monkeypatch):
     """A list that grows by one whenever torch's own Adam step runs on a group."""
-    calls, original = [], optim.Adam._init_group
-    monkeypatch.setattr(optim.Adam, "_init_group", lambda *args: calls.append(1) or original(*args))
+    calls, original = [], optim.AdamW._init_group
+    monkeypatch.setattr(optim.AdamW, "_init_group", lambda *args: calls.append(1) or original(*args))
     return calls
 
 
@@ -57,6 +57,18 @@ def test_a_scheduled_fit_takes_the_shortcut_after_its_first_step(torchs_steps):
     opt = optim.AdamW((model := mlp()).parameters(), fused=True)
     schedule = optim.lr_scheduler.OneCycleLR(opt, 0.01, total_steps=12)
     assert_same_weights(learn.model, plain_fit(model, learn.dls, opt, 2, after_step=schedule.step))
+
+
+@pytest.mark.parametrize(("owner", "name"), [(optim.AdamW, "step"), (optim.Optimizer, "zero_grad")])
+def test_a_patch_on_torchs_class_is_called(owner, name, monkeypatch):
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, wraps(method)(lambda self: calls.append(1) or method(self)))
+    Learner(mlp(), blob_loaders(), F.cross_entropy, 0.01, OneCycleCB(), fused(optim.AdamW)).fit()
+    assert len(calls) == 6
+
+
+def test_torchs_zero_grad_is_known_for_what_it_is():
+    assert shortcuts._may_skip(optim.SGD(mlp().parameters()).zero_grad, "Optimizer.zero_grad")
 
 
 def patch(name, opt, note):
