@@ -70,7 +70,8 @@ def with_miniai(job: Job, *cbs: miniai.Callback) -> None:
             if not learn.training:
                 job.end_epoch()
 
-    usual = [miniai.MetricsCB(MulticlassAccuracy()), miniai.ProgressCB(), miniai.OneCycleCB(), miniai.CudaGraphCB()]
+    graphs = miniai.CudaGraphCB(require=True)  # an eager fit must not be timed as a replayed one
+    usual = [miniai.MetricsCB(MulticlassAccuracy()), miniai.ProgressCB(), miniai.OneCycleCB(), graphs]
     miniai.Learner(job.model, job.dls, F.cross_entropy, LR, [*usual, Marks(), *cbs], job.optimizer).fit(job.epochs)
 
 

@@ -7,6 +7,7 @@ import torch
 
 matplotlib.use("Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for child processes: tests run side by side
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch may read it only at the first product on a GPU
 torch.set_num_threads(1)
 
 

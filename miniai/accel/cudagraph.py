@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from miniai.accel import safety
 from miniai.accel.cuda import CudaRecorder
 from miniai.accel.graph import Graph, results
 from miniai.accel.safety import Conditions, Unsafe
+from miniai.accel.tracing import Trace, trace
 from miniai.callback import Callback, Run, say
 from miniai.callbacks.grads import CarriedGradients, trained_parameters
 from miniai.replay import recording
@@ -38,9 +38,9 @@ class Kind:
     rehearsals: int = 0
     recheck_at: int = 0
     is_eager: bool = False
-    operators: Counter[Any] | None = None
+    trace: Trace | None = None
+    traced_in: int = 0  # which pass
     leaves: list[Tensor] = field(default_factory=list)
-    host_reads: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # each with the value that it had
     graph: Graph | None = None
 
 
@@ -60,6 +60,7 @@ class CudaGraphCB(Callback):
         self.require, self.max_graphs = require, max_graphs
         self.replays = 0
         self.reason: str | None = None
+        self._pass = 0
         self._forget()
 
     def _start_over(self) -> None:
@@ -77,12 +78,16 @@ class CudaGraphCB(Callback):
         """What records steps on a device, if anything can."""
         return CudaRecorder(device) if device.type == "cuda" else None
 
+    def for_probe(self) -> None:
+        """Nothing. The graphs are dropped: restoring the random state frees the dropout buffer of cuDNN's RNNs."""
+        self._start_over()
+
     def before_fit(self, learn: Learner) -> None:
         self.replays, self.reason, self._has_changed = 0, None, False
         self._recorder = self.recorder_for(device_of(learn.model))
 
     def before_epoch(self, learn: Learner) -> None:
-        self._pass_is_checked = False
+        self._pass, self._pass_is_checked = self._pass + 1, False
         kinds = self._all_kinds()
         is_full = len(kinds) >= MAX_KINDS or sum(kind.graph is not None for kind in kinds) >= self.max_graphs
         if is_full and any(kind.last_epoch < learn.epoch - 1 for kind in kinds):
@@ -97,11 +102,12 @@ class CudaGraphCB(Callback):
         kind = self._kind(learn)
         if kind is None or kind.is_eager:
             return self._eagerly(learn, run)
-        if not all(torch.equal(tensor, value) for tensor, value in kind.host_reads):
+        if kind.trace and not kind.trace.host_is_unchanged():
             self._give_up(learn, f"the step reads a changing tensor on the CPU (move it to {self._recorder.device})")
             return run()
         kind.steps += 1
-        is_due = kind.rehearsals < REHEARSALS or kind.steps >= kind.recheck_at or not self._pass_is_checked
+        is_checked = self._pass_is_checked or kind.traced_in == self._pass
+        is_due = kind.rehearsals < REHEARSALS or kind.steps >= kind.recheck_at or not is_checked
         if kind.steps > 1 and is_due:
             return self._rehearse(learn, run, kind)
         if kind.graph is None and kind.rehearsals >= REHEARSALS:
@@ -146,13 +152,17 @@ class CudaGraphCB(Callback):
 
     def _rehearse(self, learn: Learner, run: Run, kind: Kind) -> None:
         """Do a real step under watch. What it shows to be unsafe ends all replays of this fit."""
-        device, outputs = self._recorder.device, {}
+        device, batch, outputs = self._recorder.device, learn.batch, {}
         parameters = [*learn.model.parameters(), *trained_parameters(learn), *kind.leaves] if learn.training else []
         carried = CarriedGradients(list(dict.fromkeys(parameters)))
         try:
             with self._recorder.rehearsal(), recording() as handovers:
                 try:
-                    operators, kind.host_reads = safety.trace(lambda: outputs.update(results(learn, run)), device)
+                    seen = trace(
+                        lambda: outputs.update(results(learn, run)),
+                        device,
+                        lambda: [batch, outputs, handovers, [p.grad for p in carried.parameters]],
+                    )
                 finally:
                     kind.leaves = [*dict.fromkeys(parameters + safety.autograd_leaves(learn.loss))] if outputs else []
                     vars(learn).update(outputs)
@@ -161,13 +171,14 @@ class CudaGraphCB(Callback):
             for name, value in outputs.items():
                 safety.check_replayable(f"learn.{name}", value, device)
             safety.check_replayable("the gradient", [leaf.grad for leaf in kind.leaves], device)
-            if kind.graph and not self._pass_is_checked and operators != kind.operators:
+            if difference := kind.trace and kind.trace.difference(seen):
+                if kind.traced_in == self._pass or self._pass_is_checked:
+                    raise Unsafe(difference)
                 self._record_anew(learn)
-            else:
-                safety.check_same_operators(kind.operators or operators, operators)
-            self._pass_is_checked = True
-            kind.operators, kind.rehearsals = operators, kind.rehearsals + 1
-            kind.recheck_at = max(FIRST_RECHECK, 2 * kind.steps)
+            self._pass_is_checked |= kind.graph is not None and kind.traced_in != self._pass and not difference
+            kind.trace, kind.traced_in, kind.rehearsals = seen, self._pass, kind.rehearsals + 1
+            if kind.steps >= kind.recheck_at:
+                kind.recheck_at = max(FIRST_RECHECK, 2 * kind.steps)
         except Unsafe as reason:
             self._give_up(learn, str(reason))
         finally:
@@ -180,8 +191,8 @@ class CudaGraphCB(Callback):
         if not self._has_changed:
             say(
                 learn,
-                "CudaGraphCB: a Python number in the step has changed, so it is recorded anew. That is checked only at "
-                "the start of a pass: keep one that changes more often in a device tensor or a module's attribute.",
+                "CudaGraphCB: a number or a tensor in the step was replaced, so it is recorded anew. That is checked "
+                "only at the start of a pass: to change one more often, change a tensor on the device in place.",
             )
         self._has_changed = True
 

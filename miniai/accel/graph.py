@@ -77,11 +77,11 @@ class Graph:
             copies = self._copy_all()
             gradients = [copies[id(gradient)] for gradient in self._gradients]
         add_gradients(self._leaves, gradients)
-
-        def copy_of(x: Any) -> Any:
-            return copies[id(x)] if isinstance(x, Tensor) else map_tensors(copy_of, x)
-
         for name, value in self._outputs.items():
-            setattr(learn, name, copy_of(value))
+            setattr(learn, name, _with_copies(value, copies))
         for keep, tensors in self._handovers:
-            keep(*map(copy_of, tensors))
+            keep(*[_with_copies(tensor, copies) for tensor in tensors])
+
+
+def _with_copies(x: Any, copies: dict[int, Tensor]) -> Any:
+    return copies[id(x)] if isinstance(x, Tensor) else map_tensors(lambda t: copies[id(t)], x)

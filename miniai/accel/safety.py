@@ -7,7 +7,6 @@ with `graph_safe`, and the checks here can only veto.
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import chain
@@ -15,17 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from miniai.replay import is_graph_safe
-from miniai.state import rng_state
 from miniai.tensors import leaves, map_leaves
 
 if TYPE_CHECKING:
     from miniai.learner import Learner
 
 _HOOK_KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
-_PLAIN = (bool, int, float, str, type(None))
+PLAIN = (bool, int, float, str, type(None))
 _AUTOGRAD_FACTS = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -90,7 +87,7 @@ def check_declared(learn: Learner, device: torch.device) -> None:
 def check_replayable(what: str, value: Any, device: torch.device) -> None:
     """Veto a nest that holds anything but plain values and dense tensors on the device."""
     for leaf in leaves(value):
-        if not isinstance(leaf, (Tensor, *_PLAIN)):
+        if not isinstance(leaf, (Tensor, *PLAIN)):
             raise Unsafe(f"{what} holds a {type(leaf).__name__}, which a replay cannot renew")
         if isinstance(leaf, Tensor) and (leaf.device != device or leaf.layout != torch.strided):
             raise Unsafe(f"{what} holds a tensor that is sparse or not on {device}")
@@ -102,7 +99,7 @@ def signature(batch: Any) -> Hashable:
     def describe(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
-        return leaf if isinstance(leaf, _PLAIN) else type(leaf)
+        return leaf if isinstance(leaf, PLAIN) else type(leaf)
 
     if type(batch) in (tuple, list) and all(isinstance(item, Tensor) for item in batch):  # the usual case, quickly
         return tuple(map(describe, batch))
@@ -127,7 +124,7 @@ class Conditions:
         self._facts = self._look_at_facts(learn)
         self._hook_tables = [table for facts in self._facts[-1] for table in facts[1:] if table is not None]
         self._hooks = [tuple(table) for table in self._hook_tables]
-        objects = (x if isinstance(x, _PLAIN) else id(x) for x in self._objects)
+        objects = (x if isinstance(x, PLAIN) else id(x) for x in self._objects)
         tensors = [(needs, *(hooks or ()), *(later or ())) for needs, hooks, later in self._facts[-1]]
         self.key = (*map(len, tables), *objects, *self._facts[:-1], *tensors)
 
@@ -148,70 +145,6 @@ class Conditions:
             and self._facts == self._look_at_facts(learn)
             and self._hooks == list(map(tuple, self._hook_tables))
         )
-
-
-class _Operators(TorchDispatchMode):
-    """Counts the operators that run, with the arguments that are not tensors, and notes tensors off the device."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device = device
-        self.counts: Counter[Any] = Counter()
-        self.elsewhere: dict[int, Tensor] = {}  # by the address of their memory, which this keeps from being reused
-        self.host_reads: list[tuple[Tensor, Tensor]] = []
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # so that a compiled model stays compiled while it is watched
-
-    def _new_elsewhere(self, values: list[Any]) -> Iterator[Tensor]:
-        for t in values:
-            is_elsewhere = isinstance(t, Tensor) and t.device != self.device and t.layout == torch.strided
-            if is_elsewhere and (address := t.untyped_storage().data_ptr()) not in self.elsewhere:
-                yield self.elsewhere.setdefault(address, t)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace != "aten" or op is torch.ops.aten.detach.default:
-            return op(*args, **(kwargs or {}))
-        given = _flat([*args, *(kwargs or {}).values()])
-        if op is torch.ops.aten.lift_fresh.default and args[0].is_cpu:  # torch.tensor() of Python numbers
-            given = [repr(args[0].tolist())]
-        self.counts[op, repr([x for x in given if isinstance(x, _PLAIN)])] += 1
-        self.host_reads += [(t, t.clone()) for t in self._new_elsewhere(given) if t.is_cpu]
-        result = op(*args, **(kwargs or {}))
-        list(self._new_elsewhere(_flat([result])))  # what the step makes is not read from outside it
-        return result
-
-
-def _flat(values: list[Any]) -> list[Any]:
-    return [x for value in values for x in (value if isinstance(value, (list, tuple)) else (value,))]
-
-
-def trace(run: Callable[[], Any], device: torch.device) -> tuple[Counter[Any], list[tuple[Tensor, Tensor]]]:
-    """Call `run`, count its operators, and list the tensors on the CPU that it reads, each with its value.
-
-    A recording holds those values as constants. Vetoes other devices, and draws from a random generator on the host.
-    """
-    before = rng_state()
-    with _Operators(device) as operators:
-        run()
-    after = rng_state()
-    if before["python"] != after["python"] or before["numpy"] != after["numpy"]:
-        raise Unsafe("the step draws from Python's or numpy's random generator")
-    if device.type != "cpu" and not torch.equal(before["torch"], after["torch"]):
-        raise Unsafe("the step draws from torch's random generator on the CPU")
-    for other in {t.device for t in operators.elsewhere.values() if not (t.is_cpu or t.is_meta)}:
-        raise Unsafe(f"the step uses {other} as well as {device}")
-    return operators.counts, operators.host_reads
-
-
-def check_same_operators(first: Counter[Any], second: Counter[Any]) -> None:
-    """Veto a step that does not repeat itself."""
-    if first != second:
-        name = next(iter((first - second) + (second - first)))[0]
-        raise Unsafe(f"the step's operators, or the numbers given to them, differ from batch to batch (at {name})")
 
 
 def autograd_leaves(loss: Tensor) -> list[Tensor]:

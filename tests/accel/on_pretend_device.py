@@ -9,7 +9,7 @@ from torch import nn, optim
 from torcheval.metrics import MulticlassAccuracy
 
 from miniai import *  # noqa: F403
-from miniai.accel import safety
+from miniai.accel import tracing
 from miniai.activations import series
 from miniai.baselines import cli, recipe
 from tests.accel import pretend, test_cudagraph
@@ -30,8 +30,8 @@ WITH_MOMENTUM = partial(optim.SGD, momentum=0.9)
 @pytest.fixture
 def own_generator(monkeypatch):
     """The device draws from the CPU's generator, which would veto a graph."""
-    real = safety.rng_state
-    monkeypatch.setattr(safety, "rng_state", lambda: real() | {"torch": torch.zeros(1)})
+    real = tracing.rng_state
+    monkeypatch.setattr(tracing, "rng_state", lambda: real() | {"torch": torch.zeros(1)})
 
 
 def learner(device, cbs, opt_func=WITH_MOMENTUM, n=36):
@@ -135,6 +135,17 @@ def test_a_tensor_on_the_cpu_that_changes_in_mid_pass_gives_the_eager_result(use
     cbs = [On(before_fit=lambda learn: weight.fill_(1)), test_cudagraph.at(3, lambda learn: weight.data.mul_(2))]
     graphs = test_cudagraph.compare(DEVICE, lambda: cbs, extra=lambda self, x: x * use(weight))
     assert "changing tensor on the CPU" in graphs.reason and graphs.replays
+
+
+def test_each_view_of_a_tensor_on_the_cpu_is_watched(own_generator):
+    a, b = torch.ones(2)
+    cbs = [On(before_fit=lambda learn: b.fill_(1)), test_cudagraph.at(3, lambda learn: b.fill_(2))]
+    assert "changing tensor" in test_cudagraph.compare(DEVICE, lambda: cbs, extra=lambda self, x: x * a * b).reason
+
+
+def test_a_copy_from_the_cpu_is_not_replayed(own_generator):
+    graphs = test_cudagraph.compare(DEVICE, extra=lambda self, x: x + torch.ones(3).to(DEVICE, non_blocking=True))
+    assert "from one device to another" in graphs.reason and not graphs.replays
 
 
 def test_statistics_add_no_launch_to_a_replayed_step():

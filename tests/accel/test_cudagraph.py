@@ -1,6 +1,8 @@
 """Graphs on against graphs off: on CUDA where there is one, and always on an emulation for the CPU."""
 
+import gc
 import random
+import weakref
 from functools import partial, wraps
 
 import pytest
@@ -11,6 +13,7 @@ from torcheval.metrics import MulticlassAccuracy
 
 from miniai import *  # noqa: F403
 from miniai.accel import cudagraph
+from miniai.accel.tracing import trace
 from miniai.replay import is_graph_safe
 from tests.accel.emulated import EmulatedGraphCB
 from tests.helpers import On, needs_cuda
@@ -175,10 +178,11 @@ def test_numbers_that_change_behind_the_models_back_are_seen(device):
 
 
 def test_a_later_check_catches_a_step_that_has_changed(device, monkeypatch):
-    monkeypatch.setattr(cudagraph, "FIRST_RECHECK", 24)  # the fourth step of epoch 4
-    graphs, factor = CudaGraphCB() if device == "cuda" else EmulatedGraphCB(), [1]
-    fit(device, [graphs, at(4, lambda learn: factor.append(2))], extra=lambda self, x: x * len(factor))
-    assert graphs.replays and "differ from batch to batch" in graphs.reason
+    monkeypatch.setattr(cudagraph, "FIRST_RECHECK", 23)  # the fourth step of epoch 4
+    graphs, factor, reasons = CudaGraphCB() if device == "cuda" else EmulatedGraphCB(), [1], {}
+    note = On(after_batch=lambda learn: reasons.setdefault(graphs.reason, (learn.epoch, learn.training, learn.iter)))
+    fit(device, [graphs, note, at(4, lambda learn: factor.append(2))], extra=lambda self, x: x * len(factor))
+    assert graphs.replays and "differ from batch to batch" in graphs.reason and reasons[graphs.reason] == (4, True, 3)
 
 
 def test_a_number_that_changes_between_passes_is_recorded_anew(device, capsys):
@@ -186,6 +190,43 @@ def test_a_number_that_changes_between_passes_is_recorded_anew(device, capsys):
     note = On(before_epoch=lambda learn: epoch.__setitem__(0, learn.epoch // 2))
     graphs = compare(device, lambda: [note], extra=lambda self, x: x * (1 + epoch[0]))
     assert graphs.reason is None and graphs.replays and capsys.readouterr().out.count("recorded anew") == 1
+
+
+@pytest.mark.parametrize("where", ["device", "host"])
+def test_a_tensor_that_is_replaced_between_passes_is_recorded_anew(device, where, capsys):
+    held = {}
+    place = device if where == "device" else "cpu"
+    renew = On(before_epoch=lambda learn: held.update(weight=torch.tensor(1.0 + learn.epoch, device=place)))
+    graphs = compare(device, lambda: [renew], extra=lambda self, x: x * held["weight"])
+    assert graphs.reason is None and graphs.replays and "recorded anew" in capsys.readouterr().out
+
+
+def test_a_tensor_that_is_replaced_for_each_batch_is_not_replayed(device):
+    held = {}
+    renew = On(before_batch=lambda learn: held.update(weight=torch.tensor(1.0 + learn.iter, device=device)))
+    graphs = compare(device, lambda: [renew], extra=lambda self, x: x * held["weight"])
+    assert "change it in place" in graphs.reason and not graphs.replays
+
+
+def test_a_replays_copies_are_freed_without_the_garbage_collector(device):
+    graphs, seen, alive = CudaGraphCB() if device == "cuda" else EmulatedGraphCB(), [], []
+
+    def look(learn):
+        if graphs.replays:
+            seen.append(weakref.ref(learn.model[0].weight.grad))
+            alive.append(sum(ref() is not None for ref in seen))
+
+    gc.disable()
+    try:
+        fit(device, [graphs, On(after_backward=look)])
+    finally:
+        gc.enable()
+    assert len(alive) > 20 and max(alive) <= 2
+
+
+def test_a_probe_in_mid_fit_changes_nothing(device):
+    graphs = compare(device, lambda: [at(2, lambda learn: learn.summary())])
+    assert graphs.reason is None and graphs.replays >= 8
 
 
 def test_conditions_that_never_settle_are_bounded(device):
@@ -227,8 +268,20 @@ def test_no_built_in_callback_waits_for_the_device_within_a_pass(graphs):
 
 @needs_cuda
 def test_graphs_work_with_compilation():
-    graphs = CudaGraphCB(require=True)
-    with_graphs, without = outcome(fit("cuda", [graphs, CompileCB()])), outcome(fit("cuda", [CompileCB()]))
+    graphs = compare("cuda", lambda: [CompileCB(dynamic=False)])
     torch.use_deterministic_algorithms(False)
-    assert_same(with_graphs, without)
-    assert graphs.replays
+    assert graphs.reason is None and graphs.replays
+
+
+def test_tensors_that_compiled_code_makes_unseen_are_no_reason_to_run_eagerly():
+    unseen = torch.compile(lambda x: x.tanh() * 2, dynamic=False)
+    x = torch.ones(3, requires_grad=True)
+
+    def step():
+        results = []
+        return trace(
+            lambda: results.append(unseen(x).exp().sum()) or results[0].backward(), x.device, lambda: [results, x.grad]
+        )
+
+    step()
+    assert step().difference(step()) is None
