@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from miniai.callback import CANCELS, Callback, Run, World
@@ -23,6 +24,7 @@ Row = dict[str, Any]
 
 MAX_WAITING_BYTES = 32 << 20
 MAX_WAITING_BATCHES = 2048
+MAX_SPANNED_BYTES = 4 << 20  # of inputs on the CPU, where small tensors kept among large ones swell the heap
 BATCHES_PER_EXCHANGE = 16
 
 
@@ -50,6 +52,7 @@ class MetricsCB(Callback):
         self._world = World()
         self._in_pass = self._saw_nan = False
         self._waiting: list[meters.Pair] = []  # batches that the metric objects have not been given yet
+        self._input_bytes = 0
         self._unshared: list[Any] = []  # batches that the other processes have not been given yet
 
     def _log(self, row: Row) -> None:
@@ -102,6 +105,8 @@ class MetricsCB(Callback):
         if self.metrics:
             inputs, targets = split_batch(learn.batch, learn.n_inp)
             pair = own_copy(learn.preds), own_copy((targets or inputs)[0])
+            if not self._waiting:
+                self._input_bytes = sum(t.nbytes for t in tensors_in(inputs) if t.is_cpu and t.layout == torch.strided)
             means += [metric.f(*map_tensors(widen, pair)) for metric in self._functions()]
         if self._world.size == 1:
             return self._add(means, pair, learn.n_samples)
@@ -133,8 +138,9 @@ class MetricsCB(Callback):
             return
         if not self._waiting:  # the batches of a pass are much alike, so the first one decides for those after it
             size = 1 + sum(t.nbytes for t in tensors_in(pair))
+            spanned = MAX_SPANNED_BYTES // max(self._input_bytes, 1)
             waits = meters.gains_by_waiting(self._objects(), pair[0])
-            self._room = min(MAX_WAITING_BYTES // size, MAX_WAITING_BATCHES) if waits else 0
+            self._room = min(MAX_WAITING_BYTES // size, MAX_WAITING_BATCHES, spanned) if waits else 0
         self._waiting.append(pair)
         if len(self._waiting) >= self._room:
             self._score_waiting()

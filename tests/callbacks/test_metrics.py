@@ -157,3 +157,13 @@ def test_monitors_read_a_late_metrics_callback_that_sets_nothing_on_the_learner(
     metrics, best = Late(), SaveBestCB()
     Learner(mlp(), blob_loaders(), F.cross_entropy, cbs=[metrics, best]).fit(2)
     assert best.best == min(row["loss"] for row in metrics.history[1::2])
+
+
+@pytest.mark.parametrize(("n_features", "n_updates"), [(4, 1), (2**19, 6)])
+def test_on_the_cpu_only_small_batches_wait_to_be_scored(n_features, n_updates):
+    metric, calls = MulticlassAccuracy(), []
+    update = metric.update
+    metric.update = lambda *pair: calls.append(1) or update(*pair)
+    dls = loaders([(torch.zeros(2, n_features), torch.arange(2))] * 6)
+    Learner(nn.Linear(n_features, 2), dls, F.cross_entropy, cbs=MetricsCB(metric)).fit()
+    assert len(calls) == n_updates and metric.compute() == 0.5
