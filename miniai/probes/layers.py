@@ -132,6 +132,15 @@ def _unfused(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _after_every_module(hook: Callable[..., None]) -> Iterator[None]:
+    with register_module_forward_hook(hook, with_kwargs=True) as handle:
+        try:
+            yield
+        finally:  # torch's handle leaves this entry, and compiled models would warn of a global hook from then on
+            nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
 def _trace(model: nn.Module, names: dict[nn.Module, str], forward: Callable[[], Any]) -> _Call:
     """Run `forward` in eval mode, and return the tree of the calls of the modules in `names`."""
     from torch.utils.flop_counter import FlopCounterMode
@@ -159,7 +168,7 @@ def _trace(model: nn.Module, names: dict[nn.Module, str], forward: Callable[[], 
         _unfused(model),
         counter,
         register_module_forward_pre_hook(enter),
-        register_module_forward_hook(leave, with_kwargs=True),
+        _after_every_module(leave),
     ):
         forward()
     calls[0].flops = counter.get_total_flops()

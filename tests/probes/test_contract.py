@@ -45,7 +45,7 @@ def test_a_probe_changes_nothing(name, tmp_path):
     torch.testing.assert_close(state(), before[0], rtol=0, atol=0)
     assert metrics.history == before[1]
     assert all(attributes[key] is value for key, value in vars(learn).items() if not key.startswith("_"))
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and not torch.nn.modules.module._has_any_global_hook()
     if name in ("lr_find", "summary"):
         assert torch.equal(torch.get_rng_state(), rng)
 
