@@ -75,9 +75,9 @@ def with_miniai(job: Job, *cbs: miniai.Callback) -> None:
     miniai.Learner(job.model, job.dls, F.cross_entropy, LR, [*usual, Marks(), *cbs], job.optimizer).fit(job.epochs)
 
 
-def plain(job: Job, make_step: Callable[[nn.Module], Any] | None = None) -> None:
+def plain(job: Job, forward: Any = None) -> None:
     opt, scores = job.optimizer(), Scores(job.device)
-    schedule, step = job.schedule(opt), (make_step or eager_step)(job.model)
+    schedule, step = job.schedule(opt), eager_step(job.model if forward is None else forward)
     for _ in range(job.epochs):
         job.model.train()
         for x, y in job.dls.train:
@@ -107,7 +107,7 @@ def eager_step(model: Any) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, T
 
 def compiled(job: Job) -> None:
     mode = "reduce-overhead" if job.device == "cuda" else None
-    plain(job, lambda model: eager_step(torch.compile(model, mode=mode, dynamic=False)))
+    plain(job, torch.compile(job.model, mode=mode, dynamic=False))
 
 
 def _capture(model: nn.Module, x: Tensor, y: Tensor) -> tuple[Any, ...]:

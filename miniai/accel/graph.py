@@ -31,7 +31,7 @@ class _Copier:
     def __init__(self, tensors: list[Tensor]) -> None:
         together: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         self._alone: list[Tensor] = []
-        for t in {id(t): t for t in tensors}.values():
+        for t in tensors:
             # One tensor with gaps in its memory would send its whole list down torch's slow path.
             joins = t.is_floating_point() and t.stride() == torch.empty_like(t, device="meta").stride()
             (together[t.dtype] if joins else self._alone).append(t)

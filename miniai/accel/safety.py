@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _HOOK_KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 PLAIN = (bool, int, float, str, type(None))
-_AUTOGRAD_FACTS = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Unsafe(Exception):
@@ -122,29 +121,24 @@ class Conditions:
         self._objects = self._look_at_objects(learn)
         self._tensors = [x for x in self._objects if isinstance(x, Tensor) and not nn.parameter.is_lazy(x)]
         self._facts = self._look_at_facts(learn)
-        self._hook_tables = [table for facts in self._facts[-1] for table in facts[1:] if table is not None]
-        self._hooks = [tuple(table) for table in self._hook_tables]
         objects = (x if isinstance(x, PLAIN) else id(x) for x in self._objects)
-        tensors = [(needs, *(hooks or ()), *(later or ())) for needs, hooks, later in self._facts[-1]]
-        self.key = (*map(len, tables), *objects, *self._facts[:-1], *tensors)
+        self.key = (*map(len, tables), *objects, *self._facts)
 
     def _look_at_objects(self, learn: Learner) -> list[Any]:
         return [learn.model, learn.loss_func, *learn.cbs, *chain.from_iterable(self._views)]
 
     def _look_at_facts(self, learn: Learner) -> list[Any]:
-        modes = learn.training, learn.n_inp, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
-        return [modes, tuple(map(Tensor.data_ptr, self._tensors)), list(map(_AUTOGRAD_FACTS, self._tensors))]
+        tensors = [
+            (t.data_ptr(), t.requires_grad, *(t._backward_hooks or ()), *(t._post_accumulate_grad_hooks or ()))
+            for t in self._tensors
+        ]
+        return [learn.training, learn.n_inp, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), *tensors]
 
     def hold(self, learn: Learner) -> bool:
         """Whether nothing has changed. This runs on every batch."""
         objects = self._look_at_objects(learn)
-        return (
-            len(objects) == len(self._objects)
-            and all(map(operator.is_, objects, self._objects))
-            and not any(self._empty)
-            and self._facts == self._look_at_facts(learn)
-            and self._hooks == list(map(tuple, self._hook_tables))
-        )
+        same_objects = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
+        return same_objects and not any(self._empty) and self._facts == self._look_at_facts(learn)
 
 
 def autograd_leaves(loss: Tensor) -> list[Tensor]:

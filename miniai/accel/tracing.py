@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from miniai.accel.safety import PLAIN, Unsafe
 from miniai.state import rng_state
-from miniai.tensors import tensors_in
+from miniai.tensors import leaves, tensors_in
 
 aten = torch.ops.aten
 
@@ -38,10 +38,6 @@ class Trace:
     def host_is_unchanged(self) -> bool:
         """Whether the CPU tensors have the same values. A kernel gets those by value. This runs on every batch."""
         return all(torch.equal(tensor, value) for tensor, value in self.on_host)
-
-
-def _flat(values: list[Any]) -> list[Any]:
-    return [x for value in values for x in (value if isinstance(value, (list, tuple)) else (value,))]
 
 
 def _dense(values: Any) -> list[Tensor]:
@@ -71,7 +67,7 @@ class _Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten.detach.default:
             return op(*args)
-        given = _flat([*args, *(kwargs or {}).values()])
+        given = list(leaves([args, kwargs or {}]))
         if op is aten.lift_fresh.default:  # torch.tensor() of Python numbers
             given = [repr(args[0].tolist())] if args[0].is_cpu else []
         if op.namespace == "aten":
@@ -80,7 +76,7 @@ class _Watcher(TorchDispatchMode):
         for t in inputs:
             self._note(t)
         result = op(*args, **(kwargs or {}))
-        outputs = _dense(_flat([result]))
+        outputs = _dense(leaves(result))
         self.made |= set(map(_address, outputs)) - set(map(_address, inputs))
         if op in (aten._to_copy.default, aten.copy_.default) and len({t.device for t in inputs + outputs}) > 1:
             self.veto = "the step copies a tensor from one device to another"

@@ -28,8 +28,7 @@ if TYPE_CHECKING:
 
 def _norms(tensors: list[Tensor]) -> Tensor:
     norms = torch._foreach_norm([widen(t.coalesce().values() if t.is_sparse else t) for t in tensors])
-    device = norms[0].device
-    return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms]).float()
+    return torch.stack([norm.to(norms[0].device) for norm in norms]).float()
 
 
 def _own_parameters(module: nn.Module) -> list[nn.Parameter]:

@@ -48,9 +48,13 @@ def fit(device, cbs, kind=Learner, opt_func=optim.AdamW, extra=lambda self, x: x
     return learn
 
 
+def graph_cb(device):
+    return CudaGraphCB() if device == "cuda" else EmulatedGraphCB()
+
+
 def compare(device, make=list, **options):
     """Assert that graphs change nothing, and return the graph callback."""
-    graphs = CudaGraphCB() if device == "cuda" else EmulatedGraphCB()
+    graphs = graph_cb(device)
     assert_same(outcome(fit(device, [graphs, *make()], **options)), outcome(fit(device, make(), **options)))
     return graphs
 
@@ -170,7 +174,7 @@ def test_what_is_not_safe_runs_eagerly_and_is_named_once(device, reason, options
 
 
 def test_numbers_that_change_behind_the_models_back_are_seen(device):
-    graphs = CudaGraphCB() if device == "cuda" else EmulatedGraphCB()
+    graphs = graph_cb(device)
     assert_same(
         outcome(fit(device, [graphs], extra=hidden_counter())), outcome(fit(device, [], extra=hidden_counter()))
     )
@@ -179,7 +183,7 @@ def test_numbers_that_change_behind_the_models_back_are_seen(device):
 
 def test_a_later_check_catches_a_step_that_has_changed(device, monkeypatch):
     monkeypatch.setattr(cudagraph, "FIRST_RECHECK", 23)  # the fourth step of epoch 4
-    graphs, factor, reasons = CudaGraphCB() if device == "cuda" else EmulatedGraphCB(), [1], {}
+    graphs, factor, reasons = graph_cb(device), [1], {}
     note = On(after_batch=lambda learn: reasons.setdefault(graphs.reason, (learn.epoch, learn.training, learn.iter)))
     fit(device, [graphs, note, at(4, lambda learn: factor.append(2))], extra=lambda self, x: x * len(factor))
     assert graphs.replays and "differ from batch to batch" in graphs.reason and reasons[graphs.reason] == (4, True, 3)
@@ -209,7 +213,7 @@ def test_a_tensor_that_is_replaced_for_each_batch_is_not_replayed(device):
 
 
 def test_a_replays_copies_are_freed_without_the_garbage_collector(device):
-    graphs, seen, alive = CudaGraphCB() if device == "cuda" else EmulatedGraphCB(), [], []
+    graphs, seen, alive = graph_cb(device), [], []
 
     def look(learn):
         if graphs.replays:
