@@ -143,6 +143,7 @@ class Learner:
         self.passes = [True] * bool(train) + [False] * bool(valid and self.loader(training=False) is not None)
         self._make_optimizer(lr)
         self.world, self.record, self._weighing = World(), Record(), Weighing()
+        vars(self).pop("loss", None)  # an earlier fit's
         model, opt, cbs = self.model, self.opt, as_callbacks(cbs)
         with self._fitting(cbs, steps_per_epoch), scope(self, "fit"), self.around("fit"):
             self.callback("before_fit")

@@ -204,6 +204,13 @@ class LastFit:
     was_trained: bool  # whether the model had learnt anything before
     weights: Weights | None  # those that it started from, unless they are over `MAX_KEPT_BYTES`
 
+    def is_of(self, model: nn.Module) -> bool:
+        """Whether this fit took a batch, and was of `model` as it is built now. It may have a new head since."""
+        parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
+        kept = ((name, t) for name, t in (self.weights or {}).items() if name not in buffers)
+        is_alike = all(name in parameters and (t is None or t.shape == parameters[name].shape) for name, t in kept)
+        return self.model_id == id(model) and is_alike and bool(self.record.losses)
+
 
 def host_weights(model: nn.Module, max_bytes: float = math.inf) -> Weights | None:
     """A copy in the host's memory of all that training can change in `model`, or None if that is over `max_bytes`."""

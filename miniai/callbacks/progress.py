@@ -53,7 +53,7 @@ class ProgressCB(Callback):
         self._display = display = FitDisplay(learn, history, monitor, self.plot) if learn.world.is_main else None
         if display and metrics:
             display.table.widths = {name: {} for name in metrics.as_given}
-        is_first_fit = learn.last_fit is None or learn.last_fit.model_id != id(learn.model)
+        is_first_fit = not (learn.last_fit and learn.last_fit.is_of(learn.model))
         has_ended = False  # rather than failed, or been interrupted
         try:
             yield
@@ -96,7 +96,7 @@ class ProgressCB(Callback):
 
 def _point_to_diagnosis(learn: Learner, is_first_fit: bool) -> None:
     found = trouble(learn.record)
-    if found == "diverged" or (learn.epochs and ended_at_nan(learn)):  # with no epochs, that loss is an earlier fit's
+    if found == "diverged" or ended_at_nan(learn):
         say(learn, "The training loss diverged. `learn.diagnose()` looks for the cause.")
     elif found and is_first_fit:  # a later one may have nothing left to learn
         say(learn, "The training loss did not fall. `learn.diagnose()` looks for the cause.")

@@ -157,13 +157,12 @@ class _Stepping(Callback):
     def __init__(self, rates: Sequence[float]) -> None:
         self.rates = rates
 
-    def around_epoch(self, learn: Learner) -> Around:
+    def before_epoch(self, learn: Learner) -> None:
         self.groups = getattr(learn.opt, "param_groups", [])
         rates = [float(group.get("initial_lr", group.get("lr")) or 0) for group in self.groups]
         self.ratios = [rate / max(rates) if max(rates) else 1.0 for rate in rates]
         if learn.opt_func is None:
             getattr(learn.opt, "state", {}).clear()  # it is kept from fit to fit, and may be full of NaN
-        yield
 
     def around_step(self, learn: Learner) -> Around:
         learn.lr = rate = self.rates[min(learn.iter, len(self.rates) - 1)]  # a step of the user's own may read it

@@ -25,7 +25,7 @@ from miniai.diagnosis.sample import Sample, some
 from miniai.diagnosis.scores import Score
 from miniai.init import LSUVCB
 from miniai.parts import labels_of, own_parameters
-from miniai.record import MAX_KEPT_BYTES, LastFit, Mean, Weights, ended_at_nan, host_weights
+from miniai.record import MAX_KEPT_BYTES, Mean, Weights, ended_at_nan, host_weights
 from miniai.sgd import BaseSchedCB
 from miniai.state.position import Stream
 from miniai.state.trained import is_trained
@@ -64,7 +64,7 @@ class Lab:
 
     def __init__(self, learn: Learner, cbs: list[Any], dl: Any, budget: int | None) -> None:
         self.learn, self.model, self.budget = learn, learn.model, budget
-        self.last_fit = last = learn.last_fit if learn.last_fit and _is_of(learn.last_fit, learn.model) else None
+        self.last_fit = last = learn.last_fit if learn.last_fit and learn.last_fit.is_of(learn.model) else None
         self.cbs = list({id(cb): cb for cb in (*learn.cbs, *(last.cbs if last else ()), *cbs)}.values())
         self.was_trained = last.was_trained if last else is_trained(learn.model)
         runs = [cb for cb in self.cbs if not (self.was_trained and isinstance(cb, LSUVCB))]
@@ -326,14 +326,6 @@ def best_of(findings: Iterable[Finding | None]) -> Finding | None:
 def are_finite(weights: Weights) -> bool:
     """Whether no weight is NaN. A mask may rightly be infinite."""
     return not any(t.isnan().any() for t in tensors_in(weights))
-
-
-def _is_of(fit: LastFit, model: nn.Module) -> bool:
-    """Whether a fit took a batch, and was of this model as it is built now. It may have a new head since."""
-    parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
-    kept = ((name, t) for name, t in (fit.weights or {}).items() if name not in buffers)
-    is_alike = all(name in parameters and (t is None or t.shape == parameters[name].shape) for name, t in kept)
-    return fit.model_id == id(model) and is_alike and bool(fit.record.losses)
 
 
 class _OtherLoss(Callback):
