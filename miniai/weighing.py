@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,13 +41,14 @@ class Weighing:
         self._model_may_take_loss = True
         self._in_model: Divisors | None = None
 
-    @contextmanager
-    def of_model(self, learn: Learner) -> Iterator[None]:
+    def of_model(self, learn: Learner) -> AbstractContextManager[None]:
         """Watch `predict`."""
         self._in_model = None
-        if not (self._model_may_take_loss and _model_sees_targets(learn)):
-            yield
-            return
+        is_watched = self._model_may_take_loss and _model_sees_targets(learn)
+        return self._watching_model(learn) if is_watched else nullcontext()
+
+    @contextmanager
+    def _watching_model(self, learn: Learner) -> Iterator[None]:
         with Divisors(learn.n_samples) as self._in_model:
             yield
         # To stop watching compiled code would have it compiled again.
@@ -63,7 +64,7 @@ class Weighing:
 
 
 def _model_sees_targets(learn: Learner) -> bool:
-    if any(is_override(getattr(owner, "predict", None)) for owner in (learn, *learn.cbs)):
+    if learn._current().owners["predict"] or is_override(learn.predict):
         return True
     if isinstance(learn.batch, Mapping):
         return any(key in TARGET_KEYS for key in keywords_for(learn.model, learn.batch))
@@ -167,7 +168,7 @@ def _loss_divisor(name: str, scores: Tensor, target: Tensor, options: dict[str, 
         if target.is_floating_point():  # the probability of each class
             return scores.numel() // scores.shape[min(1, scores.ndim - 1)]
         counted, weight = target != options["ignore_index"], options["weight"]
-        return counted.sum() if weight is None else (weight.detach()[target.long() * counted] * counted).sum()
+        return counted.count_nonzero() if weight is None else (weight.detach()[target.long() * counted] * counted).sum()
     if name in _BY_ROW or options["reduction"] == "batchmean":
         return scores.shape[int(name == "ctc_loss")]
     if name in ("mse_loss", "l1_loss") and options.get("weight") is not None:

@@ -80,9 +80,9 @@ class Layer(Recorded):
         """For each unit, the number of recorded batches since it last varied."""
         return len(self.series) - self._last_varied
 
-    def write(self, measured: Tensor, step: int) -> None:
+    def write(self, measured: np.ndarray, step: int) -> None:
         """Keep what `measure` gave, once it is on the CPU."""
-        varies, n_before = measured[N_COLUMNS:].numpy() == 0, self.series.n_written
+        varies, n_before = measured[N_COLUMNS:] == 0, self.series.n_written
         if self._last_varied.shape != varies.shape:
             self._last_varied = np.full(varies.shape, n_before)
         self._last_varied[varies] = n_before + 1

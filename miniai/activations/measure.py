@@ -13,6 +13,7 @@ from miniai.tensors import tensors_in, widen
 
 N_BINS, TOP = 40, 10.0
 SAMPLE = 16_384  # values behind a histogram
+FEW = 8192  # values, below which the number of operations matters more than their speed
 CHUNK = 2**18  # values that stay in the cache between two operations
 
 # The columns of a recorded row. `distribution` gives those up to HIST, and `ActivationStats` adds the rest.
@@ -23,7 +24,7 @@ SIGNAL, DEAD, SATURATED, N_COLUMNS = range(HIST.stop, HIST.stop + 4)
 
 def first_tensor(output: Any) -> Tensor | None:
     """The tensor that stands for a layer's output, if it has one with dense values."""
-    tensor = next(tensors_in(output), None)
+    tensor = output if isinstance(output, Tensor) else next(tensors_in(output), None)
     return tensor if tensor is not None and tensor.layout == torch.strided and tensor.numel() else None
 
 
@@ -43,15 +44,17 @@ def flat(x: Tensor) -> Tensor:
 def sample(values: Tensor) -> Tensor:
     """About `SAMPLE` of `values`, evenly spaced. It draws no random numbers."""
     n = len(values)
+    if n < 2 * SAMPLE:
+        return widen(values)
     # A stride with no factor in common with any dimension visits every channel and position in turn.
-    stride = next(stride for stride in count(max(n // SAMPLE, 1)) if math.gcd(stride, n) == 1)
+    stride = next(stride for stride in count(n // SAMPLE) if math.gcd(stride, n) == 1)
     return widen(values[::stride]).contiguous()
 
 
 def moments(values: Tensor, some: Tensor) -> Tensor:
     """The mean and the deviation of `values`, given a sample of them."""
     n = len(values)
-    if not values.is_cpu:
+    if n < FEW or not values.is_cpu:
         return torch.stack(torch.std_mean(widen(values), correction=min(1, n - 1))[::-1]).float()
     # On the CPU two sums are many times faster than `std_mean`. Taken about a value near the mean they lose no
     # digits, and taken in chunks they need no copy of the whole.
@@ -68,19 +71,19 @@ def moments(values: Tensor, some: Tensor) -> Tensor:
 
 def histogram(values: Tensor) -> Tensor:
     """The magnitudes counted in `N_BINS` bins from 0 to `TOP`. The last takes larger and non-finite ones too."""
+    if len(values) > 16 * CHUNK:
+        return torch.stack([histogram(chunk) for chunk in values.split(16 * CHUNK)]).sum(0)
+    bins = values.abs().mul_(N_BINS / TOP).nan_to_num_(N_BINS).clamp_(max=N_BINS - 1).long()
     # On CUDA `bincount` waits and `histc` is refused in deterministic mode. On the CPU `histc` is the slowest.
     counts = torch.zeros(N_BINS, dtype=torch.int32, device=values.device)
-    for chunk in values.split(16 * CHUNK):
-        bins = chunk.abs().mul_(N_BINS / TOP).nan_to_num_(N_BINS).clamp_(max=N_BINS - 1).long()
-        counts.scatter_add_(0, bins, counts.new_ones(()).expand_as(bins))
-    return counts.float()
+    return counts.scatter_add_(0, bins, torch.ones_like(bins, dtype=torch.int32)).float()
 
 
 def distribution(x: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
     """A row of the mean, the deviation and the histogram of `x`, and the sample of its values."""
     values = flat(x)
     some = sample(values)
-    counts = histogram(values) if exact else histogram(some) * (len(values) / len(some))
+    counts = histogram(values) if exact or len(some) == len(values) else histogram(some) * (len(values) / len(some))
     return torch.cat([moments(values, some), counts]), some
 
 

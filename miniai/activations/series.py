@@ -32,17 +32,17 @@ class Series:
         self._buffer.add((row, step))
 
     def _take(self, entry: tuple[Tensor, int | None]) -> None:
-        self.write(*entry)
+        self.write(entry[0].numpy(), entry[1])
 
-    def write(self, row: Tensor, step: int | None) -> None:
-        """Add a row that is on the CPU."""
+    def write(self, row: np.ndarray, step: int | None) -> None:
+        """Add a row that has reached the CPU."""
         n = self.n_written
         if n == len(self._rows):
             size = n + n // 4 + 64
             rows, steps = np.empty((size, len(row)), np.float32), np.empty(size, np.int64)
             rows[:n], steps[:n] = self._rows.reshape(n, len(row)), self._steps
             self._rows, self._steps = rows, steps
-        self._rows[n], self._steps[n], self.n_written = row.numpy(), n if step is None else step, n + 1
+        self._rows[n], self._steps[n], self.n_written = row, n if step is None else step, n + 1
 
     def __len__(self) -> int:
         self._buffer.flush()

@@ -160,8 +160,10 @@ class ActivationStats(HooksCallback, Stepping):
 
     def _take(self, entry: tuple[Tensor, dict[Key, int], int]) -> None:
         rows, sizes, step = entry
-        for key, row in zip(sizes, rows.split(list(sizes.values()))):
-            (self._inputs if key == INPUT else self._layers[key]).write(row, step)
+        values, start = rows.numpy(), 0
+        for key, size in sizes.items():
+            (self._inputs if key == INPUT else self._layers[key]).write(values[start : start + size], step)
+            start += size
 
     def _recorded(self) -> list[Layer]:
         if not self.hooks:
