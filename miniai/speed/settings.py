@@ -66,7 +66,8 @@ class SpeedSettings:
     def applied(self, learn: Learner) -> Iterator[list[Callback]]:
         """Have a fit that has begun go on under these settings. Gives the callbacks that it has gained."""
         cbs = self.callbacks(device_of(learn.model))
-        usual = [t for t in (*learn.model.parameters(), *learn.model.buffers()) if t.ndim == 4 and t.is_contiguous()]
+        laid_out = (*learn.model.parameters(), *learn.model.buffers()) if self.channels_last else ()
+        usual = [t for t in laid_out if t.ndim == 4 and t.is_contiguous()]
         # Where the user would have put them, so that the transforms after a DeviceCB get the new layout.
         place = next((i + 1 for i, cb in enumerate(learn.cbs) if isinstance(cb, DeviceCB)), 0)
         learn.cbs[place:place] = cbs

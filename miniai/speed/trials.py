@@ -32,6 +32,7 @@ MAX_STEPS = 40  # of one trial
 LEAST_STEPS, LEAST_SAMPLES = 8, 8  # that all trials need, and that one step of theirs does
 ENOUGH_SECONDS = 0.05  # of timed steps, for small ones to rise above the clock's noise
 LEAST_GAIN, LEAST_GAIN_OF_PRECISION = 1.03, 1.1  # lower precision has a price, so it must be clearly faster
+LEAST_GAIN_OF_LAYOUT_ON_A_PART = 0.95  # its fixed cost, reordering the weights, weighs more there than in the fit
 MAX_LOSS_ERROR, MAX_GRADIENT_ERROR = 0.02, 0.5  # relative; a deep network magnifies rounding in its gradient
 COMPILE_SECONDS = 60  # what a first compilation is taken to cost
 # Seconds a thread, above which no fewer are tried. Any `torch.set_num_threads` stops MKL from choosing its own number
@@ -186,6 +187,12 @@ def _part_of(batch: Any, share: float) -> tuple[Any, float]:
     return map_tensors(lambda t: t[:kept], batch), kept / n
 
 
+def _least_gain(change: dict[str, Any], part: float) -> float:
+    if "precision" in change:
+        return LEAST_GAIN_OF_PRECISION
+    return LEAST_GAIN_OF_LAYOUT_ON_A_PART if "channels_last" in change and part < 1 else LEAST_GAIN
+
+
 def run_trials(learn: Learner, batch: Any, n_batches: int, share: float, only: Any = None) -> list[Trial]:
     """Try the settings, or `only` those named, one by one on `batch`, for a fit of `n_batches`. Nothing changes.
 
@@ -214,8 +221,7 @@ def run_trials(learn: Learner, batch: Any, n_batches: int, share: float, only: A
         if not repays or time.perf_counter() - began + cost > allowed:
             continue
         trial = _run(learn, batch, replace(best.settings, **change), best.seconds)
-        least = LEAST_GAIN_OF_PRECISION if "precision" in change else LEAST_GAIN
-        is_faster = trial.seconds * least < best.seconds
+        is_faster = trial.seconds * _least_gain(change, part) < best.seconds
         trial.dropped = trial.dropped or _strays(trial, plain) or ("" if is_faster else "it was no faster")
         trials.append(trial)
     return trials
