@@ -190,8 +190,8 @@ def _numbers(array: Any) -> np.ndarray | None:
 def plain_pixels(column: Any, feature: Any) -> np.ndarray | None:
     """An Arrow column's pixels, where the images need neither opening nor a change of mode."""
     if (pixels := view_pixels(column)) is None:
-        pixels = small_pngs(column)
-    return pixels if pixels is not None and feature.mode in (None, "L" if pixels.shape[3] == 1 else "RGB") else None
+        return small_pngs(column, feature.mode)
+    return pixels if feature.mode in (None, "L" if pixels.shape[3] == 1 else "RGB") else None
 
 
 def decoded_images(column: Any, feature: Any) -> Iterator[Any]:

@@ -89,7 +89,7 @@ def view_pixels(column: Any) -> np.ndarray | None:
     return files[:, header.end() :].reshape(-1, *_shape(header))
 
 
-def small_pngs(column: Any) -> np.ndarray | None:
+def small_pngs(column: Any, wanted_mode: str | None = None) -> np.ndarray | None:
     """An Arrow column of small PNG files as uint8 (N, H, W, C), if they are alike and hold nothing but pixels.
 
     Opening such a file takes several times as long as decoding it. All others, and damaged ones, are left to be opened.
@@ -101,6 +101,8 @@ def small_pngs(column: Any) -> np.ndarray | None:
         return None
     with Image.open(io.BytesIO(first)) as image:
         mode, size = image.mode, image.size
+    if wanted_mode not in (None, mode):
+        return None
     pixels = bytearray()
     for file in chain([first], files):
         if file[:33] != first[:33] or not _is_bare_png(file):

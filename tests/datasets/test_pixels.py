@@ -43,6 +43,7 @@ def test_bare_pngs_are_decoded_exactly_and_all_others_are_left_to_be_opened(shap
     assert np.array_equal(small_pngs(png_column(images)), images.reshape(6, 5, 7, -1))
     assert np.array_equal(small_pngs(png_column(images)[2:]), images[2:].reshape(4, 5, 7, -1))
     (turned := Image.Exif())[0x0112] = 3
+    assert small_pngs(png_column(images), "RGBA") is None
     assert small_pngs(png_column(images, exif=turned)) is None
     assert small_pngs(png_column(images, transparency=0 if len(shape) == 2 else (0, 0, 0))) is None
     assert small_pngs(png_column([*images, images[0, :4]])) is None
