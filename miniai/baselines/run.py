@@ -85,7 +85,10 @@ def resume(folder: Path, began: float) -> int:
         about = read_description(parts[0] / files.DATA) if (parts[0] / files.DATA).exists() else None
         data, start = load_data(config.data, about), None
         if about and data.about != about:
-            raise InputError(f"{config.data.source} has changed since {folder} began. Restore it, or start a new run.")
+            raise InputError(
+                f"{config.data.source} has changed since {folder} began, or another version of Pillow scales its "
+                "images differently. Restore what has changed, or start a new run."
+            )
         if (folder / files.START).exists():
             start = read_weights(folder / files.START)
         elif not CheckpointCB(parts[-1]).path.exists():  # a checkpoint has all the weights
