@@ -1,5 +1,6 @@
 """The networks that a config can name. Each takes the images' (channels, height, width) and the number of classes."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -13,8 +14,11 @@ from miniai.resnet import ResBlock
 Shape = Sequence[int]
 Factory = Callable[[], nn.Module]
 
+GRID = 3  # the most cells a side that a hidden layer reads
+
 _ACTIVATIONS: dict[str, Factory] = {"relu": partial(nn.ReLU, inplace=True), "gelu": nn.GELU}
-_norm = partial(nn.BatchNorm2d, momentum=0.3)  # in so short a run, the default lags behind the weights
+_NORM_MOMENTUM = 0.3  # in so short a run, the default lags behind the weights
+_norm = partial(nn.BatchNorm2d, momentum=_NORM_MOMENTUM)
 
 
 class Stage(nn.Module):
@@ -47,11 +51,17 @@ def speednet(
     stem: int = 0,
     act: str = "relu",
     pad_odd: bool = True,
+    hidden: int = 0,
+    dirac: bool = False,
 ) -> nn.Sequential:
     """A `Stage` for each of `widths`, a global max pool and a linear head. `act` is "relu" or "gelu".
 
     `stem` is the width of a convolution in front of the stages, or 0 for none. With `pad_odd=False`, a stage does not
     pad a map whose sides are odd. Its output is as large, for less work: a 7 x 7 map takes half of it.
+
+    With `hidden`, a fully connected layer of that width takes the place of the last stage's branch and of the global
+    pool. It reads the map as a grid of up to 3 x 3 cells, so it knows where a feature is, which suits centred objects.
+    With `dirac`, the first filters of each stage start by passing their input on, which speeds up a short run.
     """
     if act not in _ACTIVATIONS:
         raise ValueError(f"act must be one of {list(_ACTIVATIONS)}, not {act!r}.")
@@ -59,11 +69,25 @@ def speednet(
     if not widths or min(sides) >> len(widths) < 1:
         raise ValueError(f"images of shape {shape} cannot be halved {len(widths)} times. Raise `data.size`.")
     layers = [conv(channels, stem, 3, 1, _ACTIVATIONS[act])] if stem else []
-    for ni, nf in pairwise([stem or channels, *widths]):
-        layers.append(Stage(ni, nf, depth, _ACTIVATIONS[act], padded=pad_odd or any(side % 2 == 0 for side in sides)))
+    depths = [depth] * (len(widths) - 1) + [0 if hidden else depth]
+    for (ni, nf), n in zip(pairwise([stem or channels, *widths]), depths):
+        stage = Stage(ni, nf, n, _ACTIVATIONS[act], padded=pad_odd or any(side % 2 == 0 for side in sides))
+        if dirac:
+            nn.init.dirac_(stage.get_parameter("down.0.weight")[:ni])
+        layers.append(stage)
         sides = [side // 2 for side in sides]
-    pool = nn.MaxPool2d((sides[0], sides[1]))  # the adaptive kind has no repeatable backward pass on CUDA
-    return nn.Sequential(*layers, pool, nn.Flatten(), ScaledLinear(widths[-1], num_classes, bias=False))
+    if hidden:
+        layers.append(_hidden_layer(widths[-1], sides, hidden, _ACTIVATIONS[act]))
+    else:  # the adaptive kind of pool has no repeatable backward pass on CUDA
+        layers += [nn.MaxPool2d((sides[0], sides[1])), nn.Flatten()]
+    return nn.Sequential(*layers, ScaledLinear(hidden or widths[-1], num_classes, bias=False))
+
+
+def _hidden_layer(channels: int, sides: Sequence[int], width: int, act: Factory) -> nn.Sequential:
+    height, breadth = (math.ceil(side / GRID) for side in sides)  # of a cell
+    n_cells = math.ceil(sides[0] / height) * math.ceil(sides[1] / breadth)
+    pool, linear = nn.MaxPool2d((height, breadth), ceil_mode=True), nn.Linear(channels * n_cells, width, bias=False)
+    return nn.Sequential(pool, nn.Flatten(), linear, nn.BatchNorm1d(width, momentum=_NORM_MOMENTUM), act())
 
 
 class GlobalMean(nn.Module):

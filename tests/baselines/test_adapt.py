@@ -63,3 +63,16 @@ def test_speednet_has_maps_of_one_size_with_and_without_padding_odd_ones(shape):
     x = torch.randn(2, *shape)
     assert all(padded[:n](x).shape == unpadded[:n](x).shape for n in range(1, 7))
     assert (unpadded[2].down[0].padding == (0, 0)) == all(side // 4 % 2 for side in shape[1:])
+
+
+@pytest.mark.parametrize(("shape", "n_cells"), [((1, 28, 28), 9), ((3, 8, 8), 1), ((3, 32, 56), 6), ((3, 224, 224), 9)])
+def test_speednets_hidden_layer_reads_a_grid_of_at_most_nine_cells(shape, n_cells):
+    model = speednet(shape, 5, (4, 4, 6), pad_odd=False, hidden=7)
+    assert model(torch.randn(2, *shape)).shape == (2, 5)
+    assert model[3][2].weight.shape == (7, 6 * n_cells) and not model[2].branch
+
+
+def test_with_dirac_the_first_filters_of_a_stage_pass_their_input_on():
+    convolution, x = speednet((3, 16, 16), 5, (4, 8), dirac=True)[1].down[0], torch.randn(2, 4, 8, 8)
+    torch.testing.assert_close(convolution(x)[:, :4], x)
+    assert convolution.weight[4:].count_nonzero() == convolution.weight[4:].numel()
