@@ -64,6 +64,7 @@ def test_two_processes(tmp_path):
     assert other["error"] == "KeyError('planted')" and "Process 1 failed with KeyError" in main["error"]
     assert "loss" in (tmp_path / "out0").read_text() and "loss" not in (tmp_path / "out1").read_text()
     assert "unused" not in (tmp_path / "err0").read_text()
+    assert "cannot be restored" not in (tmp_path / "out0").read_text()
 
 
 def test_an_error_during_the_exchange_of_gradients_ends_both(tmp_path):

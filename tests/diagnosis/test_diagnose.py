@@ -53,6 +53,13 @@ def test_the_rate_in_the_remedy_mends_the_fit_and_the_trial_reports_a_plain_loop
     )
 
 
+def test_a_huge_rate_is_named_where_the_optimizer_caps_the_size_of_a_step():
+    opt_func = partial(miniai.Muon, renormalise=True)
+    [finding] = fitted(1e6, opt_func=opt_func).diagnose()
+    assert finding.kind == "rate too high"
+    assert fitted(float(code_in(finding).removeprefix("lr=")), opt_func=opt_func).validate()["loss"] < 0.9
+
+
 def test_the_code_in_a_remedy_standardises_the_inputs():
     x = X * torch.tensor([1, 1, 5000, 1, 1, 1])
     learn = Learner(mlp(), loaders(in_batches((x, Y), 32)), F.cross_entropy, 0.1)
