@@ -63,7 +63,7 @@ WORKLOADS = {
     "colour, 64 px": Workload((1536, 3, 64, 64), 96, _convolutions),
     "600,000 rows": Workload((600_000, 1, 12, 12), 2000, partial(_dense, 144, 2)),
     "200 layers": Workload((1280, 1, 12, 12), 32, partial(_dense, 144, 200)),
-    "20,000 steps": Workload((80_000, 1, 8, 8), 4, partial(_dense, 64, 2)),
+    "5,000 steps": Workload((20_000, 1, 8, 8), 4, partial(_dense, 64, 2)),
 }
 
 
@@ -246,6 +246,18 @@ def _plain_summary(work: Workload) -> None:
         model(next(work.batches())[0])
 
 
+def _export(work: Workload) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        work.learner().export(Path(folder, "model.pt2"))
+
+
+def _plain_export(work: Workload) -> None:
+    example, shapes = (work.x[:2] / 255,), ({0: torch.export.Dim.DYNAMIC},)
+    with tempfile.TemporaryDirectory() as folder:
+        program = torch.export.export(work.model().eval(), example, dynamic_shapes=shapes)
+        torch.export.save(program, Path(folder, "model.pt2"))
+
+
 FEATURES: dict[str, tuple[Callable[[Workload], object], Callable[[Workload], object]]] = {
     "A bare fit": (_fit_with(), Plain),
     "Metrics and bars": (_fit_with(lambda: miniai.MetricsCB(MulticlassAccuracy()), miniai.ProgressCB), PlainMetrics),
@@ -261,5 +273,6 @@ FEATURES: dict[str, tuple[Callable[[Workload], object], Callable[[Workload], obj
     "`validate`": (lambda work: work.learner(miniai.MetricsCB(MulticlassAccuracy())).validate(), _plain_scores),
     "`infer`": (lambda work: work.learner().infer(work.x[: work.n_valid]), _plain_predictions),
     "`steps_per_epoch` and `log`": (_fit_by_steps, PlainLog),
+    "`export`": (_export, _plain_export),
     "`summary`": (lambda work: work.learner().summary(), _plain_summary),
 }

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import torch.nn.functional as F
+from PIL import Image
 
 import miniai
 from benchmarks.features import FEATURES, WORKLOADS
@@ -42,6 +43,20 @@ print((guesses == test_y).float().mean())
 torch.save(model.state_dict(), f"{sys.argv[1]}/model.pt")
 """
 
+PLAIN_PREDICTIONS = """
+import sys, pathlib, numpy as np, torch
+from PIL import Image
+from miniai.baselines.models import small_cnn
+model = small_cnn((1, 28, 28), 10).eval()
+model.load_state_dict(torch.load(f"{sys.argv[1]}/model.pt"))
+paths = sorted(pathlib.Path(sys.argv[2]).iterdir())
+images = torch.tensor(np.stack([np.array(Image.open(path).convert("L").resize((28, 28))) for path in paths]))[:, None]
+with torch.no_grad():
+    best = torch.cat([model((part / 255 - 0.286) / 0.353) for part in images.split(256)]).softmax(1).max(1)
+for row in zip(paths, best.indices.tolist(), best.values.tolist()):
+    print(*row, sep=",")
+"""
+
 
 def feature_rows(workloads: list[str], only: list[str]) -> Iterator[list[object]]:
     for name in workloads:
@@ -55,7 +70,7 @@ def feature_rows(workloads: list[str], only: list[str]) -> Iterator[list[object]
             ours(WORKLOADS["small"]), plain(WORKLOADS["small"])  # first uses
             for name in workloads:
                 runs = {"ours": partial(ours, WORKLOADS[name]), "plain": partial(plain, WORKLOADS[name])}
-                times = race(runs, rounds={"small": 7, "20,000 steps": 1}.get(name, 3), warm_up=0)
+                times = race(runs, rounds={"small": 7, "200 layers": 1}.get(name, 3), warm_up=0)
                 ratios.append(times["ours"] / times["plain"])
         yield [feature, *ratios]
 
@@ -68,7 +83,7 @@ def in_kernel() -> None:
         cbs = [miniai.MetricsCB(miniai.accuracy), miniai.ProgressCB(plot=plot)]
         miniai.Learner(small_cnn(), dls, F.cross_entropy, cbs=cbs).fit(4)
 
-    print_table(["In a notebook", *WORKLOADS], feature_rows(list(WORKLOADS), ["bars"]))
+    print_table(["In a notebook", *WORKLOADS], feature_rows(list(WORKLOADS), ["bars", "validate", "infer"]))
     times = race({"without": partial(fit, False), "with": partial(fit, True)}, rounds=5)
     ratio = times["with"] / times["without"]
     print(f"\nA live plot makes a fit of {times['without']:.1f} s take {ratio:.3f} times as long.")
@@ -100,14 +115,30 @@ def command_row(name: str, sample: bool, repeats: int) -> list[object]:
         def train(*options: str) -> None:
             command("-m", "miniai", "train", config, "--out", tempfile.mkdtemp(dir=folder), *options)()
 
-        bare = partial(train, "--plots", "false", "--stats", "false")
-        times = race({"plain": command("-c", PLAIN_SCRIPT, folder), "bare": bare, "all": train}, rounds=3, warm_up=0)
+        bare = partial(train, "--plots", "false", "--stats", "false", "--diagnose", "false")
+        times = race({"plain": command("-c", PLAIN_SCRIPT, folder), "bare": bare, "all": train}, rounds=2, warm_up=0)
     return [name, times["bare"] / times["plain"], times["all"] / times["plain"]]
 
 
+def predict_row(n_images: int, side: int) -> list[object]:
+    """The classes of a folder of JPEGs as a whole command, imports included."""
+    with tempfile.TemporaryDirectory() as folder:
+        run, photos = Path(folder, "run"), Path(folder, "photos")
+        command("-m", "miniai", "train", "lsuv", "--data.source", "sample", "--epochs", 1, "--out", run)()
+        photos.mkdir()
+        for i, pixels in enumerate(miniai.fashion_mnist_arrays()[0][0][:n_images]):
+            Image.fromarray(pixels).resize((side, side)).convert("RGB").save(photos / f"{i}.jpg")
+        plain, ours = command("-c", PLAIN_PREDICTIONS, run, photos), command("-m", "miniai", "predict", run, photos)
+        times = race({"plain": plain, "ours": ours}, rounds=2, warm_up=0)
+    return [f"{n_images:,} of {side} px", times["ours"] / times["plain"]]
+
+
 def command_line() -> None:
+    print_table(["`miniai predict`", "Ratio"], (predict_row(*size) for size in [(10, 28), (20_000, 28), (500, 1500)]))
     sizes = [("6,000 images", True, 1), ("70,000", False, 1), ("700,000", False, 10)]
-    print_table(["`miniai train`", "No plots or statistics", "With them"], (command_row(*size) for size in sizes))
+    print_table(
+        ["`miniai train`", "No plots, statistics or diagnosis", "With them"], (command_row(*size) for size in sizes)
+    )
     print(f"\n`miniai --help` takes {race({'help': command('-m', 'miniai', '--help')})['help']:.2f} s.")
 
 
