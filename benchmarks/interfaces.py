@@ -134,8 +134,8 @@ def predict_row(n_images: int, side: int) -> list[object]:
 
 
 def command_line() -> None:
-    print_table(["`miniai predict`", "Ratio"], (predict_row(*size) for size in [(10, 28), (20_000, 28), (500, 1500)]))
-    sizes = [("6,000 images", True, 1), ("70,000", False, 1), ("700,000", False, 10)]
+    print_table(["`miniai predict`", "Ratio"], (predict_row(*size) for size in [(10, 28), (10_000, 28), (200, 1500)]))
+    sizes = [("6,000 images", True, 1), ("280,000", False, 4)]
     print_table(
         ["`miniai train`", "No plots, statistics or diagnosis", "With them"], (command_row(*size) for size in sizes)
     )

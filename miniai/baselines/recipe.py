@@ -49,10 +49,16 @@ def scoring_learner(config: Config, about: Description, dls: Any, weights: Weigh
     if config.precision == "mixed" or (config.precision == "auto" and device == "cuda"):
         cbs.append(MixedPrecision())
     loss_func = partial(nn.functional.cross_entropy, label_smoothing=config.label_smoothing)
-    opt_func = _opt_func(config)
+    return Learner(model, dls, loss_func, config.lr, cbs, opt_func=None)  # making one imports much of torch
+
+
+def training_learner(config: Config, about: Description, dls: Any, weights: Weights | None, device: str) -> Learner:
+    """`scoring_learner` with the config's optimizer."""
+    learn, opt_func = scoring_learner(config, about, dls, weights, device), _opt_func(config)
     if config.body_lr < 1:
-        opt_func = grouped(opt_func, graded(body_of(model, len(about.classes)), config.body_lr))
-    return Learner(model, dls, loss_func, config.lr, cbs, opt_func)
+        opt_func = grouped(opt_func, graded(body_of(learn.model, len(about.classes)), config.body_lr))
+    learn.opt_func = opt_func
+    return learn
 
 
 def with_fastest_settings(config: Config, learn: Learner, world: World) -> Config:

@@ -21,8 +21,8 @@ from miniai.baselines.models import MODELS
 from miniai.baselines.recipe import (
     check_trainable,
     device_of,
-    scoring_learner,
     training_callbacks,
+    training_learner,
     with_fastest_settings,
 )
 from miniai.baselines.report import announce, save_results
@@ -128,7 +128,7 @@ def _start(config: Config, data: Data) -> Weights | None:
 def _learner(config: Config, data: Data, start: Weights | None) -> Learner:
     set_seed(config.seed, config.deterministic)
     device = device_of(config)
-    return scoring_learner(config, data.about, data.loaders(config.batch_size, device), start, device)
+    return training_learner(config, data.about, data.loaders(config.batch_size, device), start, device)
 
 
 def _run_seeds(world: World, folder: Path, config: Config, data: Data, start: Weights | None, began: float) -> int:

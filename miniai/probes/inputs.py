@@ -81,9 +81,9 @@ class BatchForm:
             )
         if not (files := [file for path in paths for file in image_files(path)]):
             raise ValueError(f"There are no images in {', '.join(map(str, paths))}.")
-        with closing(in_threads(self.image_format.read, files, "Reading images")) as images:
+        with closing(in_threads(self.image_format.pixels, files, "Reading images")) as images:
             while some := list(islice(images, size)):
-                yield torch.stack(some)
+                yield _as_batch(some)
 
     def completed(self, given: Any, convert: bool = True) -> Any:
         """`given` in the form of `example`, with `MISSING` for each part that it lacks."""
@@ -139,8 +139,7 @@ class BatchForm:
             )
         x = channels_first(x, "data")
         if self.image_format is not None:
-            images = [self.image_format.pixels(image) for image in x.permute(0, 2, 3, 1).cpu().numpy()]
-            x = view_images(np.stack(images)).clone(memory_format=torch.contiguous_format)
+            return _as_batch([self.image_format.pixels(image) for image in x.permute(0, 2, 3, 1).cpu().numpy()])
         return scale_pixels(x)
 
     def _check_dimensions(self, batch: Any) -> None:
@@ -150,6 +149,11 @@ class BatchForm:
                 f"The data gives a batch of shape {tuple(given.shape)}, but the loader's is {tuple(usual.shape)}. "
                 "The first dimension counts the samples: pass one as x[None], and a list of them as torch.stack(xs)."
             )
+
+
+def _as_batch(images: list[np.ndarray]) -> Tensor:
+    """uint8 images (H, W, C) as floats (N, C, H, W) from 0 to 1."""
+    return scale_pixels(view_images(np.stack(images)).clone(memory_format=torch.contiguous_format))
 
 
 def _has_parts(batch: Any, example: Any) -> bool:

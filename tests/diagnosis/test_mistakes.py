@@ -9,7 +9,7 @@ from benchmarks.mistakes.__main__ import diagnosed, rows
 from benchmarks.mistakes.cases import collect, collect_sound
 from miniai.baselines.config import load_config
 from miniai.baselines.data import load_data
-from miniai.baselines.recipe import scoring_learner, training_callbacks
+from miniai.baselines.recipe import training_callbacks, training_learner
 from miniai.learner import Learner
 
 pytestmark = pytest.mark.slow
@@ -72,6 +72,6 @@ def test_the_scorer_gives_a_row_for_a_case_and_one_for_its_twin():
 def test_the_collapse_is_blamed_on_the_rate_and_its_repair_has_no_finding(name, kinds):
     config = load_config(name, {"data.source": "sample", "batch_size": 250, "epochs": 3 if kinds else 1})
     data = load_data(config.data)
-    learn = scoring_learner(config, data.about, data.loaders(config.batch_size, "cpu"), None, "cpu")
+    learn = training_learner(config, data.about, data.loaders(config.batch_size, "cpu"), None, "cpu")
     learn.fit(config.epochs, cbs=training_callbacks(config))
     assert [finding.kind for finding in learn.diagnose(budget=600)] == kinds
