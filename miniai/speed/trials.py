@@ -27,9 +27,9 @@ from miniai.tensors import device_of, map_tensors, own_copy, tensors_in
 if TYPE_CHECKING:
     from miniai.learner import Learner
 
-TRIAL_SHARE = 0.04
+TRIAL_SHARE = 0.05
 MAX_STEPS = 40  # of one trial
-LEAST_STEPS, LEAST_SAMPLES = 8, 8  # that all trials need, and that one step of theirs does
+LEAST_STEPS, LEAST_SAMPLES = 10, 8  # that all trials need, and that one step of theirs does
 ENOUGH_SECONDS = 0.05  # of timed steps, for small ones to rise above the clock's noise
 LEAST_GAIN, LEAST_GAIN_OF_PRECISION = 1.03, 1.1  # lower precision has a price, so it must be clearly faster
 LEAST_GAIN_OF_LAYOUT_ON_A_PART = 0.95  # its fixed cost, reordering the weights, weighs more there than in the fit
@@ -201,7 +201,7 @@ def run_trials(learn: Learner, batch: Any, n_batches: int, share: float, only: A
     """
     batch, part = _part_of(batch, share * n_batches / LEAST_STEPS)
     n_batches = int(n_batches / part)
-    if share * n_batches < 2:  # not even the plain step could be timed
+    if share * n_batches < 4:  # two steps each are needed to compare one setting with the plain step
         return [Trial(SpeedSettings())]
     began = time.perf_counter()
     trials = [plain := _run(learn, batch, SpeedSettings(), math.inf)]

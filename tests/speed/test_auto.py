@@ -272,4 +272,4 @@ def test_a_fit_of_few_large_batches_is_timed_on_a_part_of_one(speeds):
 def test_a_layout_that_ties_is_kept_only_on_a_part_of_a_batch(speeds, n_batches, gain, is_kept):
     speeds.update(channels_last=gain)
     batch = torch.rand(200, 2, 6, 6), torch.arange(200) % 3
-    assert trials.fastest(trials.run_trials(learner(), batch, n_batches, 0.04)).settings.channels_last == is_kept
+    assert trials.fastest(trials.run_trials(learner(), batch, n_batches, 0.05)).settings.channels_last == is_kept
