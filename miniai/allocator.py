@@ -14,11 +14,10 @@ from contextlib import contextmanager
 from functools import cache
 
 # The options of `mallopt`, from malloc.h.
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = 1, -1, -3, -4
-# With no fast bins, the scraps left by aligning a tensor join its memory when it is freed, so the next one fits there.
-KEEPING = {M_MXFAST: 0, M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+KEEPING = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
 # Setting an option stops glibc from adapting its thresholds, so afterwards they stay at the most that it adapts to.
-USUAL = {M_MXFAST: 128, M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 64 << 20}
+USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 64 << 20}
 
 _users = 0  # a probe may fit inside a fit
 
