@@ -168,7 +168,7 @@ def _loss_divisor(name: str, scores: Tensor, target: Tensor, options: dict[str, 
         if target.is_floating_point():  # the probability of each class
             return scores.numel() // scores.shape[min(1, scores.ndim - 1)]
         counted, weight = target != options["ignore_index"], options["weight"]
-        return counted.count_nonzero() if weight is None else (weight.detach()[target.long() * counted] * counted).sum()
+        return counted.sum() if weight is None else (weight.detach()[target.long() * counted] * counted).sum()
     if name in _BY_ROW or options["reduction"] == "batchmean":
         return scores.shape[int(name == "ctc_loss")]
     if name in ("mse_loss", "l1_loss") and options.get("weight") is not None:
