@@ -47,7 +47,7 @@ def test_a_run_learns_and_its_result_is_what_plain_pytorch_scores(miniai):
     assert {Path(name).name for name in contents("run")} == saved | PLOTS | {"confusion.png", "mistakes.png"}
     (train, _), (images, labels) = fashion_mnist_arrays(sample=True)
     x = (torch.tensor(images)[:, None] - train.mean()) / train.std()
-    model = speednet((1, 28, 28), 10, (8, 16)).eval()
+    model = speednet((1, 28, 28), 10, (8, 16), hidden=192).eval()
     model.load_state_dict(weights("run"))
     recorded = result("run")
     for key, scores in (("accuracy", model(x)), ("accuracy_flip", model(x) + model(x.flip(3)))):
